@@ -20,6 +20,12 @@ Parameters:
     Default: ""
     AllowedPattern: "([A-Za-z0-9_.-]+\\.toml)?"
     Description: For many jobs, a file in infra/config/, such as lakemark.toml. It replaces JobName and JobOptions.
+  Variables:
+    Type: String
+    Default: ""
+    MaxLength: 1024
+    AllowedPattern: "([A-Za-z0-9_]+=[^,]*(,[A-Za-z0-9_]+=[^,]*)*)?"
+    Description: Values for the config's variables, joined by commas, such as stage=prod,region=eu
   AlarmEmail:
     Type: String
     Default: ""
@@ -182,6 +188,11 @@ Parameters:
     Default: 7200 # Above the 90 minutes for which a killed worker's messages stay hidden.
     MinValue: 60
     Description: The age of the oldest queued message that raises an alarm.
+  WalAlarmBytes:
+    Type: Number
+    Default: 5000000000
+    MinValue: 0
+    Description: The log that a database keeps for a job's replication slot, above which an alarm is raised.
 
 Rules:
   VpcIsWhole:
@@ -257,6 +268,7 @@ Globals:
         # Given a KMS header and no key, S3 takes the AWS-managed key, not the bucket's default.
         LAKEMARK_S3_KMS_KEY_ID: !If [SendsKey, !Ref KmsKeyArn, !Ref AWS::NoValue]
         AWS_USE_FIPS_ENDPOINT: !If [UsesFips, "true", !Ref AWS::NoValue]
+        LAKEMARK_VARS: !Ref Variables
         # With a config, the variables below it are ignored.
         LAKEMARK_CONFIG: !If [HasConfig, !Sub "/opt/${ConfigFile}", ""]
         LAKEMARK_JOB: !Ref JobName
@@ -896,6 +908,22 @@ Resources:
       AlarmActions: [!Ref AlarmTopic]
       OKActions: [!Ref AlarmTopic]
 
+  WalAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A replication slot holds much log, which can fill its database's disk. lakemark status says why.
+      Namespace: Lakemark
+      MetricName: WalHeldBytes
+      Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: !Ref WalAlarmBytes
+      TreatMissingData: ignore # A database that cannot be reached has freed nothing.
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
   SilentTickAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
@@ -963,7 +991,7 @@ Resources:
             "title": "Alarms",
             "alarms": [
               "${DeadLettersAlarm.Arn}", "${BacklogAlarm.Arn}", "${FailuresAlarm.Arn}",
-              "${HeldFilesAlarm.Arn}", "${SilentTickAlarm.Arn}", "${CrashesAlarm.Arn}"]}},
+              "${HeldFilesAlarm.Arn}", "${WalAlarm.Arn}", "${SilentTickAlarm.Arn}", "${CrashesAlarm.Arn}"]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Files loaded", "region": "${AWS::Region}", "stat": "Sum", "period": 60,
             "metrics": [
@@ -1011,6 +1039,10 @@ Resources:
               ["AWS/Lambda", "Throttles", "FunctionName", "${IngestFunction}", {"label": "ingest throttled"}],
               ["AWS/Lambda", "Throttles", "FunctionName", "${TickFunction}", {"label": "tick throttled"}],
               ["AWS/Lambda", "Throttles", "FunctionName", "${CompactFunction}", {"label": "compact throttled"}]]}},
+          {"type": "metric", "width": 24, "height": 4, "properties": {
+            "title": "Log held for replication slots", "region": "${AWS::Region}", "stat": "Maximum", "period": 60,
+            "metrics": [
+              ["Lakemark", "WalHeldBytes", "Stack", "${AWS::StackName}"]]}},
           {"type": "log", "width": 24, "height": 6, "properties": {
             "title": "Warnings and errors", "region": "${AWS::Region}", "view": "table",
             "query": "SOURCE '${IngestLogs}' | SOURCE '${TickLogs}' | SOURCE '${CompactLogs}' | filter level in ['WARN', 'ERROR'] | fields @timestamp, @message | sort @timestamp desc | limit 50"}}

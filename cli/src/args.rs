@@ -49,6 +49,9 @@ pub(crate) struct Global {
     /// The ledger, whatever the config says: dynamodb://TABLE or a folder
     #[arg(long, global = true, value_name = "LEDGER")]
     pub(crate) state: Option<String>,
+    /// A value for ${NAME} in the config; may be repeated
+    #[arg(long = "var", global = true, value_name = "NAME=VALUE")]
+    pub(crate) variables: Vec<String>,
     /// Print the result as JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
@@ -56,17 +59,17 @@ pub(crate) struct Global {
 
 #[derive(Args)]
 pub(crate) struct Job {
-    /// The job. It may be left out if there is only one, and no other argument follows
+    /// The job, a family, or FAMILY.TABLE. It may be left out if there is only one, and no other argument follows
     pub(crate) job: Option<String>,
 }
 
 #[derive(Args)]
 pub(crate) struct Jobs {
-    /// The job. Default: every job
+    /// The job, a family, or FAMILY.TABLE. Default: every job
     pub(crate) job: Option<String>,
 }
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, Default)]
 pub(crate) struct Consent {
     /// Say what would happen, and change nothing
     #[arg(long)]
@@ -142,6 +145,9 @@ pub(crate) enum Command {
         /// With --json, list only a job's first 100 held files, as the text does
         #[arg(long)]
         brief: bool,
+        /// List every table of a large family, and not only those that need attention
+        #[arg(long)]
+        all: bool,
     },
     /// List a job's runs, or show one
     Runs {
@@ -161,7 +167,18 @@ pub(crate) enum Command {
         key: String,
     },
     /// Hold the source, the ledger and the table against each other
-    Verify(Job),
+    Verify {
+        #[command(flatten)]
+        job: Job,
+        /// Compare the rows with the database's, although the job is no plain mirror of it
+        #[arg(long)]
+        compare: bool,
+        /// Give the table the database's rows where they differ, and delete those that it lacks
+        #[arg(long)]
+        mend: bool,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Write an HTML page on the jobs' health and history
     Report {
         #[command(flatten)]
@@ -245,6 +262,23 @@ pub(crate) enum Command {
         #[command(flatten)]
         consent: Consent,
     },
+    /// Show a job's replication slot and the log that it holds, or drop it
+    Slot {
+        #[command(flatten)]
+        job: Job,
+        /// Drop it, so that the database frees that log. The job stops until `recopy`
+        #[arg(long)]
+        drop: bool,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Copy the tables of a job that captures a log again, with a new slot if its own is lost
+    Recopy {
+        #[command(flatten)]
+        job: Job,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Stop a run, or all that are running or queued
     Cancel {
         #[command(flatten)]
@@ -262,8 +296,8 @@ pub(crate) enum Command {
         #[arg(id = "from", value_name = "SOURCE")]
         source: String,
     },
-    /// Check a config, and print each job's next runs
-    Check,
+    /// Check a config, and print each job's keys as they are resolved, and its next runs
+    Check(Jobs),
     /// Check credentials, buckets, the ledger and the events, and say how to mend each
     Doctor(Jobs),
     /// Move dead letters back into the work queue

@@ -2,6 +2,7 @@
 //! Ctrl-C ends.
 
 use std::{
+    cell::RefCell,
     io::{IsTerminal, Write},
     sync::{
         Arc,
@@ -28,7 +29,12 @@ pub(crate) struct Context {
     deadline: Deadline,
     /// Whether an interrupt must wait for the command to tidy up.
     is_writing: Arc<AtomicBool>,
+    /// `Some` while answers are kept and not printed.
+    kept: RefCell<Option<Vec<Answer>>>,
 }
+
+/// What a command would print, with `--json` and without.
+pub(crate) type Answer = (serde_json::Value, String);
 
 /// Waits for Ctrl-C or `SIGTERM`, and for ever if neither can be listened for.
 async fn interrupt() {
@@ -47,8 +53,19 @@ async fn interrupt() {
 
 impl Context {
     pub(crate) fn new(global: Global, transforms: Vec<Arc<dyn Transform>>) -> Self {
-        let setup = Setup { state: global.state.clone(), transforms, ..Setup::default() };
-        Self { global, setup, deadline: Deadline::new(None), is_writing: Arc::default() }
+        let setup = Setup {
+            state: global.state.clone(),
+            variables: global.variables.clone(),
+            transforms,
+            ..Setup::default()
+        };
+        Self {
+            global,
+            setup,
+            deadline: Deadline::new(None),
+            is_writing: Arc::default(),
+            kept: RefCell::default(),
+        }
     }
 
     /// From here on, an interrupt cancels the deadline and then ends the process.
@@ -100,7 +117,29 @@ impl Context {
         value: &T,
         render: impl FnOnce(&T) -> String,
     ) -> Result<()> {
+        if let Some(kept) = self.kept.borrow_mut().as_mut() {
+            kept.push((serde_json::to_value(value).map_err(Error::bug)?, render(value)));
+            return Ok(());
+        }
         terminal::print(&if self.global.json { terminal::json(value)? } else { render(value) })
+    }
+
+    /// Does `command`, and returns its answers instead of printing them.
+    pub(crate) async fn keeping_answers<T>(
+        &self,
+        command: impl Future<Output = T>,
+    ) -> (T, Vec<Answer>) {
+        self.kept.replace(Some(Vec::new()));
+        (command.await, self.kept.take().unwrap_or_default())
+    }
+
+    pub(crate) fn check_interrupt(&self) -> Result<()> {
+        self.deadline.check_cancelled()
+    }
+
+    /// For a config that the command makes up, which has none of the user's variables.
+    pub(crate) fn bare_setup(&self) -> Setup {
+        Setup { variables: Vec::new(), ..self.setup.clone() }
     }
 
     /// As [`Self::answer`], with the job's name in the JSON.
@@ -139,10 +178,10 @@ impl Context {
 }
 
 /// The job with this name, or the only one.
-pub(crate) fn one_job<'a>(project: &'a Project, name: Option<&str>) -> Result<&'a Job> {
+pub(crate) async fn one_job(project: &Project, name: Option<&str>) -> Result<Job> {
     match (name, &project.jobs[..]) {
-        (Some(name), _) => project.job(name),
-        (None, [only]) => Ok(only),
+        (Some(name), _) => project.job(name).await,
+        (None, [only]) => Ok(only.clone()),
         (None, []) => Err(Error::config("the config has no jobs. Add one under [jobs.NAME]")),
         (None, jobs) => Err(Error::config(format!(
             "name a job: {}",

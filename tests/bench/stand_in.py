@@ -154,6 +154,12 @@ class StandIn:
         after = query.get("continuation-token") or f"{bucket}/{query.get('start-after', '')}"
         paths = sorted(path for path in self.objects if path > after and path.startswith(prefix))
         body = "<EncodingType>url</EncodingType>"
+        if "delimiter" in query:
+            folders = {"".join(path[len(prefix) :].partition("/")[:2]) for path in paths}
+            paths = [path for path in paths if path[len(prefix) :] in folders]
+            for folder in sorted(name for name in folders if name.endswith("/")):
+                spelt = quote(query.get("prefix", "") + folder)
+                body += f"<CommonPrefixes><Prefix>{spelt}</Prefix></CommonPrefixes>"
         for path in paths[:1000]:
             found = self.objects[path]
             modified = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(found.modified))

@@ -19,6 +19,7 @@ from harness.job import Job
 from harness.ledger import DynamoLedger
 from harness.pipeline import Pipeline
 from harness.places import Folder, S3Prefix
+from harness.project import Project
 from harness.proxy import Proxy
 from harness.sandbox import Sandbox
 
@@ -65,6 +66,11 @@ def folder_job(sandbox: Sandbox) -> Job:
     source, target, state = (Folder(sandbox.home / name) for name in ("in", "lake", "state"))
     source.path.mkdir()
     return Job(sandbox, source, target, state)
+
+
+@pytest.fixture
+def project(sandbox: Sandbox) -> Project:
+    return Project(sandbox)
 
 
 @pytest.fixture

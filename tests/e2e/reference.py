@@ -46,7 +46,7 @@ def values(schema: Any, definitions: Any) -> str:
     if name := schema.get("$ref", "").rpartition("/")[2]:
         if name in TABLES:
             return f"[table](#{TABLES[name].replace('.', '').lower()})"
-        return "tables" if name == "JobFile" else values(definitions[name], definitions)
+        return "a job's keys" if name == "JobFile" else values(definitions[name], definitions)
     if choices := schema.get("anyOf") or schema.get("oneOf"):
         return ", ".join(values(one, definitions) for one in choices if one.get("type") != "null")
     if words := schema.get("enum") or ("const" in schema and [schema["const"]]):

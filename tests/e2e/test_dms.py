@@ -1,7 +1,9 @@
 """What AWS DMS writes to S3, in any order of arrival."""
 
 import io
+import os
 import random
+import time
 from typing import Any
 
 import pyarrow
@@ -10,6 +12,7 @@ import pytest
 
 from harness import events
 from harness.job import NAME, Job
+from harness.project import FOLDERS, Project
 from harness.table import Table
 
 # The operation, which a full load lacks, the id and the state.
@@ -186,3 +189,72 @@ def test_a_second_job_keeps_the_current_table_from_the_change_log(folder_job: Jo
         job.sandbox.lakemark("run", "current").expect(0)
 
     assert Table(str(home / "current")).values("state") == ["new"]
+
+
+def write_at(project: Project, seconds_ago: int, name: str, text: str) -> None:
+    project.put(name, text)
+    os.utime(project.source.path / name, (time.time() - seconds_ago,) * 2)
+
+
+@pytest.fixture
+def task(project: Project) -> Project:
+    """A DMS task's output for two tables, of which `orders` has a full load in three files."""
+    options = """
+        preset = "dms"
+        write_mode = "upsert"
+        header = true
+        primary_key = ["id"]
+        overrides.stock.primary_key = ["sku"]
+    """
+    project.configure(FOLDERS.replace("in/{table}", "in/{schema}/{table}") + options)
+    for name, text in {
+        "sales/orders/LOAD00000001.csv": "id,state\n1,old\n2,old\n",
+        "sales/orders/LOAD00000002.csv": "id,state\n3,old\n",
+        "sales/orders/LOAD00000003.csv": "id,state\n4,old\n",
+        "sales/orders/20261017-090000000.csv": "Op,id,state\nU,1,changed\nD,2,\nI,5,new\n",
+        "sales/stock/LOAD00000001.csv": "sku,n\na,1\n",
+        "sales/awsdms_status/LOAD00000001.csv": "task\nt\n",
+    }.items():
+        write_at(project, 900, name, text)
+    project.run()
+    assert project.tables() == ["orders", "stock"]
+    return project
+
+
+def test_a_reload_replaces_all_that_came_before_it(task: Project) -> None:
+    orders = task.table("orders")
+    write_at(task, 800, "sales/orders/20261017-100000000.csv", "Op,id,state\nI,6,outdated\n")
+    write_at(task, 500, "sales/orders/20261017-120000000.csv", "Op,id,state\nU,3,latest\n")
+    task.cli("run", "shop.orders", "--prefix", "20261017-12")
+    version = orders.version()
+    # Its first file has the same bytes as before, and it has no third.
+    write_at(task, 700, "sales/orders/LOAD00000001.csv", "id,state\n1,old\n2,old\n")
+    write_at(task, 600, "sales/orders/LOAD00000002.csv", "id,state\n3,again\n7,again\n")
+
+    assert any("loaded the table again" in warning for warning in task.run()["warnings"])
+
+    expected = [(1, "old"), (2, "old"), (3, "latest"), (7, "again")]
+    assert orders.tuples("id", "state") == expected
+    assert orders.version() == version + 1
+    task.cli("verify", "shop")
+
+    # The same reload goes on.
+    write_at(task, 550, "sales/orders/LOAD00000003.csv", "id,state\n4,old\n")
+    task.run()
+    assert orders.ids() == [1, 2, 3, 4, 7]
+    task.cli("reset", "shop.orders", "--force", "--yes")
+    task.run()
+    assert orders.tuples("id", "state") == sorted([*expected, (4, "old")])
+
+    write_at(task, 100, "sales/orders/LOAD00000001.csv", "id,state\n8,third\n")
+    task.run()
+    assert orders.ids() == [8]
+
+
+def test_a_full_load_that_is_only_copied_again_is_no_reload(task: Project) -> None:
+    before = task.table("orders").tuples("id", "state")
+    write_at(task, 100, "sales/orders/LOAD00000001.csv", "id,state\n1,old\n2,old\n")
+
+    task.run()
+
+    assert task.table("orders").tuples("id", "state") == before

@@ -121,7 +121,7 @@ impl Chain {
             if name != "gold" {
                 runs.push(job.run(replay(), &deadline).await?);
             }
-            Ok::<_, lakemark_core::Error>((runs, job.verify(&deadline).await?))
+            Ok::<_, lakemark_core::Error>((runs, job.verify(false, &deadline).await?))
         };
         let (runs, verification) = settle.await.map_err(|error| format!("{name}: {error}"))?;
         if runs.iter().any(|run| run.outcome != Outcome::Succeeded) || !verification.ok {

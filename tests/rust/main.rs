@@ -4,8 +4,10 @@
 #![cfg(test)]
 
 mod aging;
+mod capture;
 mod chain;
 mod contracts;
+mod families;
 mod following;
 mod layers;
 mod long_reads;

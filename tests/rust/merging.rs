@@ -119,7 +119,7 @@ impl Feed {
         drive(&job, job.tick(&deadline).await.unwrap().next, &deadline).await.unwrap();
         let run = job.run(Request::default(), &deadline).await.unwrap();
         assert_eq!(run.outcome, Outcome::Succeeded, "{run:?}");
-        let verification = job.verify(&deadline).await.unwrap();
+        let verification = job.verify(false, &deadline).await.unwrap();
         assert!(verification.ok, "{verification:?}");
 
         let row = |row: Value| {

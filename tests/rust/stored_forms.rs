@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use crate::{
-    chain, following, long_reads, merging, simulation, widening,
+    capture, chain, families, following, long_reads, merging, simulation, widening,
     world::{Forms, World, simulate},
 };
 
@@ -47,7 +47,7 @@ async fn hold_in_a_step(world: &World) {
 #[test]
 fn stored_json_keeps_its_names_and_types() {
     let mut forms = BTreeSet::new();
-    for seed in 0..=110 {
+    for seed in 0..=116 {
         forms.extend(simulate(async || {
             let world = World::new(seed);
             world.with(|state| state.forms = Some(Forms::default()));
@@ -65,6 +65,8 @@ fn stored_json_keeps_its_names_and_types() {
                     _ = long_reads::load_a_database_in_full(&world, "bookmark = \"disable\"").await
                 }
                 110 => hold_in_a_step(&world).await,
+                111 => _ = families::idle_requests(&world, 1).await,
+                112.. => capture::play_in(&world).await.unwrap(),
                 102.. => merging::play_in(&world).await.unwrap(),
                 92.. => widening::play_in(&world).await.unwrap(),
                 82.. => chain::play_in(&world).await.unwrap(),

@@ -105,7 +105,7 @@ impl Feed {
         drive(&job, job.tick(&deadline).await?.next, &deadline).await?;
         let run = job.run(Request::default(), &deadline).await?;
         job.compact(false, &deadline).await?;
-        let verification = job.verify(&deadline).await?;
+        let verification = job.verify(false, &deadline).await?;
         if run.outcome != Outcome::Succeeded || !verification.ok {
             return Ok(Err(format!("{run:?} {verification:?}")));
         }

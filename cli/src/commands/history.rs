@@ -3,15 +3,16 @@
 use futures::future::try_join_all;
 use lakemark_backends::Sqs;
 use lakemark_core::{
-    Result, Run,
+    Job, Result, Run,
     inspect::{HeldList, Status},
     ports::Time,
 };
 use serde::Serialize;
 use serde_json::json;
 
+use super::overview::{Overview, needs_attention};
 use crate::{
-    context::{Context, one_job},
+    context::Context,
     terminal::{self, age, count, lines, name, table, time},
 };
 
@@ -37,21 +38,49 @@ async fn depths(queue: &Sqs) -> Result<Depths> {
     Ok(Depths { messages: queue.depth().await?, dead_letters })
 }
 
-pub(super) async fn status(context: &Context, job: Option<&str>, brief: bool) -> Result<()> {
+pub(super) async fn status(
+    context: &Context,
+    job: Option<&str>,
+    brief: bool,
+    all: bool,
+) -> Result<()> {
     let project = context.project()?;
     let list = if context.global.json && !brief { HeldList::All } else { HeldList::First };
-    let statuses =
-        try_join_all(project.select(job)?.into_iter().map(|job| job.status(list))).await?;
+    let jobs = project.select(job).await?.into_iter();
+    let overviews = try_join_all(jobs.map(|job| Overview::of(job, list))).await?;
     let queue = match &project.queue {
         Some(queue) => Some(depths(queue).await?),
         None => None,
     };
-    let now = project.ports.clock.now();
 
-    context.answer(&json!({"jobs": statuses, "queue": queue}), |_| {
-        let overview = table(&STATUS_HEADER, statuses.iter().map(|status| status_row(status, now)));
-        let notes = lines(status_notes(&statuses, queue.as_ref()));
-        format!("{overview}\n{notes}").trim_end().to_owned()
+    let now = project.ports.clock.now();
+    let (mut rows, mut shown, mut notes) = (Vec::new(), Vec::new(), Vec::new());
+    for overview in &overviews {
+        let (name, tables) = (overview.job.name(), overview.members.len());
+        let mut total = overview.total();
+        if overview.job.settings().is_family() {
+            total.job = format!("{name} ({})", count(tables as u64, "table"));
+        }
+        rows.push(status_row(&total, now));
+        shown.push(overview.status.clone());
+
+        let members = if all { &overview.members } else { overview.notable() };
+        rows.extend(members.iter().map(|(_, status)| status_row(status, now)));
+        shown.extend(members.iter().map(|(_, status)| status.clone()));
+        if members.len() < tables {
+            let rest = &overview.members[members.len()..];
+            let troubled = rest.iter().filter(|(_, status)| needs_attention(status)).count();
+            notes.push(format!(
+                "{name}: {} not listed, of which {troubled} need attention; --all lists them",
+                count(rest.len() as u64, "table")
+            ));
+        }
+        notes.extend(overview.slot_notes());
+    }
+    notes.extend(status_notes(&shown, queue.as_ref()));
+    let jobs: Vec<_> = overviews.iter().flat_map(Overview::json).collect();
+    context.answer(&json!({"jobs": jobs, "queue": queue}), |_| {
+        format!("{}\n{}", table(&STATUS_HEADER, rows), lines(notes)).trim_end().to_owned()
     })
 }
 
@@ -62,7 +91,6 @@ fn status_row(status: &Status, now: Time) -> Vec<String> {
     };
     let next_run = if status.suspended { "suspended".to_owned() } else { time(status.next_run) };
     let stale = if status.stale { " (stale)" } else { "" };
-
     vec![
         status.job.clone(),
         last_run,
@@ -118,12 +146,10 @@ pub(super) fn duration(run: &Run) -> String {
 
 pub(super) async fn runs(
     context: &Context,
-    job: Option<&str>,
+    job: &Job,
     id: Option<&str>,
     limit: usize,
 ) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
     if let Some(id) = id {
         return context.answer(&job.find_run(id).await?, detail);
     }

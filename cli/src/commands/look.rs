@@ -4,11 +4,15 @@ use std::{collections::HashMap, path::Path};
 
 use lakemark_backends::{OneJob, Project, Setup};
 use lakemark_core::{
-    Deadline, Result,
-    inspect::{self, Column, Preview},
+    Deadline, Job, Result,
+    inspect::{self, Column, Preview, Shown},
 };
 use serde_json::{Value, value::RawValue};
 
+use super::{
+    family::{Reach, Subject},
+    well,
+};
 use crate::{
     context::{Context, one_job},
     terminal::{self, count, lines, table},
@@ -52,28 +56,28 @@ fn columns(columns: &[Column]) -> String {
     )
 }
 
-pub(super) async fn show(context: &Context, name: Option<&str>, limit: usize) -> Result<()> {
-    let is_job = |name: &str| context.project().is_ok_and(|project| project.job(name).is_ok());
+pub(super) async fn show(context: &Context, name: Option<String>, limit: usize) -> Result<bool> {
+    let is_job = |name: &str| context.project().is_ok_and(|project| project.owner(name).is_ok());
     let is_location =
-        |name: &str| name.contains('/') || (Path::new(name).is_dir() && !is_job(name));
-    let shown = match name {
-        Some(location) if is_location(location) => {
-            // An empty config gives the stores, which is all that a table without a job needs.
-            let ports = Project::from_text("", "", Path::new(""), &context.setup)?.ports;
-            inspect::show(&ports, &Project::locate_folder(location), limit).await?
-        }
-        _ => one_job(&context.project()?, name)?.show(limit).await?,
+        |name: &&str| name.contains('/') || (Path::new(name).is_dir() && !is_job(name));
+    let print = |shown: Shown| {
+        well(context.answer(&shown, |shown| {
+            format!(
+                "{}\n{} in {}, version {}",
+                rows(&shown.columns, &shown.rows),
+                count(shown.count, "row"),
+                count(shown.data_files as u64, "file"),
+                shown.version
+            )
+        }))
     };
-
-    context.answer(&shown, |shown| {
-        format!(
-            "{}\n{} in {}, version {}",
-            rows(&shown.columns, &shown.rows),
-            count(shown.count, "row"),
-            count(shown.data_files as u64, "file"),
-            shown.version
-        )
-    })
+    if let Some(location) = name.as_deref().filter(is_location) {
+        // An empty config gives the stores, which is all that a table without a job needs.
+        let ports = Project::from_text("", "", Path::new(""), &context.bare_setup())?.ports;
+        return print(inspect::show(&ports, &Project::locate_folder(location), limit).await?);
+    }
+    let show = async |job: &Job| print(job.show(limit).await?);
+    Subject::named(context, name).await?.each(Reach::Known, show).await
 }
 
 /// A job with no options for the files in `folder`. Nothing is ever written to its target.
@@ -85,7 +89,7 @@ pub(super) fn bare_project(context: &Context, folder: &str) -> Result<Project> {
     };
     Project::of_one_job(
         &job,
-        &Setup { state: Some("dynamodb://unused".to_owned()), ..context.setup.clone() },
+        &Setup { state: Some("dynamodb://unused".to_owned()), ..context.bare_setup() },
     )
 }
 
@@ -97,10 +101,13 @@ pub(super) async fn preview(
 ) -> Result<bool> {
     let location = Project::locate(file);
     let preview = match job {
-        Some(job) => context.project()?.job(job)?.preview(&location, limit).await?,
+        Some(job) => {
+            let (job, _) = context.project()?.job(job).await?.with_file(&location).await?;
+            job.preview(&location, limit).await?
+        }
         None => {
             let project = bare_project(context, &location[..=location.rfind('/').unwrap_or(0)])?;
-            one_job(&project, None)?.preview_alone(&location, limit).await?
+            one_job(&project, None).await?.preview_alone(&location, limit).await?
         }
     };
 
@@ -141,22 +148,19 @@ pub(super) fn detected(preview: &Preview) -> Vec<(&'static str, String)> {
         .collect()
 }
 
-pub(super) async fn schema(context: &Context, job: Option<&str>) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+pub(super) async fn schema(context: &Context, job: &Job) -> Result<bool> {
     let schema = job.schema().await?;
     let history = schema
         .history
         .iter()
         .map(|step| format!("{}  {}", terminal::time(Some(step.at)), step.change));
-    context.answer_about(job, &schema, |schema| {
+    well(context.answer_about(job, &schema, |schema| {
         format!("{}\n\n{}", columns(&schema.columns), lines(history))
-    })
+    }))
 }
 
 pub(super) async fn explain(context: &Context, job: &str, key: &str) -> Result<()> {
-    let project = context.project()?;
-    let job = project.job(job)?;
+    let (job, key) = &context.project()?.job(job).await?.with_file(key).await?;
     let explanation = job.explain(key).await?;
     let version = |version: &inspect::Version| {
         // `rewind` takes the id of a command too, but `runs` has no record of one.
@@ -180,15 +184,19 @@ pub(super) async fn explain(context: &Context, job: &str, key: &str) -> Result<(
     context.answer_about(job, &explanation, |_| lines(words))
 }
 
-pub(super) async fn verify(context: &Context, job: Option<&str>) -> Result<bool> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
-    let found = job.verify(&Deadline::new(None)).await?;
+pub(super) async fn verify(context: &Context, job: &Job, compare: bool) -> Result<bool> {
+    let found = job.verify(compare, &Deadline::new(None)).await?;
     let differences = found.differences.iter().map(|difference| {
         format!("{}: {}: {}", difference.kind.replace('_', " "), difference.file, difference.reason)
     });
     let verdict = match (found.ok, found.source_not_compared) {
-        (true, None) => "source, ledger and table agree".to_owned(),
+        (true, None) => match found.database.as_ref().map_or(0, |database| database.in_flight) {
+            0 => "source, ledger and table agree".to_owned(),
+            keys => format!(
+                "source, ledger and table agree, but for {} that the next run loads",
+                count(keys, "key")
+            ),
+        },
         (true, Some(omission)) => format!("ledger and table agree, but {omission}"),
         (false, _) => count(found.differences.len() as u64, "difference"),
     };

@@ -1,95 +1,116 @@
 //! The commands. Each calls the core and renders what comes back, and says whether all was well.
 
 mod doctor;
+mod family;
 mod history;
 mod init;
 mod look;
+mod overview;
 mod query;
 mod repair;
 mod report;
 mod run;
+mod slot;
 mod watch;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use family::{Reach, Subject};
 use lakemark_core::{
-    Error, Result, RewindTo,
+    Error, Job, Result, RewindTo,
     config::{Config, Instant},
 };
 use serde_json::json;
 
 use crate::{
-    args::{Cli, Command},
+    args::{self, Cli, Command},
     context::Context,
     terminal,
 };
 
 /// Runs `command`. `false` is a failure that the command has explained itself.
 pub(crate) async fn dispatch(command: Command, context: &Context) -> Result<bool> {
+    let named = async |job: args::Job| Subject::named(context, job.job).await;
     match command {
-        Command::Run(args) => return run::run(context, args).await,
-        Command::Retry { job, keys } => {
-            return run::retry(context, job.job.as_deref(), &keys).await;
+        Command::Run(args) => run::run(context, args).await,
+        Command::Retry { job, keys } => run::retry(&named(job).await?, &keys).await,
+        Command::Cancel { job, run_id } => run::cancel(&named(job).await?, run_id.as_deref()).await,
+        Command::Suspend(job) => run::set_suspended(&named(job).await?, true).await,
+        Command::Resume(job) => run::set_suspended(&named(job).await?, false).await,
+        Command::Slot { job, drop, consent } => slot::slot(&named(job).await?, drop, consent).await,
+        Command::Recopy { job, consent } => slot::recopy(&named(job).await?, consent).await,
+        Command::Quarantine { job, replay, output } => {
+            query::quarantine(&named(job).await?, replay, output).await
         }
-        Command::Verify(job) => return look::verify(context, job.job.as_deref()).await,
-        Command::Preview { file, job, limit } => {
-            return look::preview(context, &file, job.as_deref(), limit).await;
+        Command::Verify { job, mend: true, consent, .. } => {
+            let mend = async |job: &Job, consent| repair::mend(context, job, consent).await;
+            named(job).await?.each_with(Reach::Known, consent, mend).await
         }
-        Command::Doctor(jobs) => return doctor::doctor(context, jobs.job.as_deref()).await,
+        Command::Verify { job, compare, .. } => {
+            let verify = async |job: &Job| look::verify(context, job, compare).await;
+            named(job).await?.each(Reach::InSource, verify).await
+        }
         Command::Schema { job, retype: Some(change), consent } => {
-            return repair::retype(context, job.job.as_deref(), &change, consent).await;
+            let retype =
+                async |job: &Job, consent| repair::retype(context, job, &change, consent).await;
+            named(job).await?.each_with(Reach::Known, consent, retype).await
         }
         Command::Schema { job, retype: None, .. } => {
-            look::schema(context, job.job.as_deref()).await?
-        }
-        Command::Watch { jobs, interval } => {
-            watch::watch(context, jobs.job.as_deref(), interval).await?
-        }
-        Command::Sql { query, output } => query::sql(context, &query, output).await?,
-        Command::Quarantine { job, replay, output } => {
-            return query::quarantine(context, job.job.as_deref(), replay, output).await;
-        }
-        Command::Show { table, limit } => look::show(context, table.as_deref(), limit).await?,
-        Command::Explain { job, key } => look::explain(context, &job, &key).await?,
-        Command::Status { jobs, brief } => {
-            history::status(context, jobs.job.as_deref(), brief).await?
-        }
-        Command::Runs { job, run_id, limit } => {
-            history::runs(context, job.job.as_deref(), run_id.as_deref(), limit).await?
-        }
-        Command::Report { jobs, output } => {
-            report::report(context, jobs.job.as_deref(), &output).await?
+            named(job).await?.each(Reach::Known, async |job| look::schema(context, job).await).await
         }
         Command::Compact { job, dry_run } => {
-            repair::compact(context, job.job.as_deref(), dry_run).await?
+            let compact = async |job: &Job| repair::compact(context, job, dry_run).await;
+            named(job).await?.each(Reach::Known, compact).await
         }
-        Command::Rewind { to, how } => repair::rewind(context, rewind_point(to)?, how).await?,
-        Command::Reset(how) => repair::rewind(context, RewindTo::Start, how).await?,
-        Command::Unload { job, key, consent } => {
-            repair::unload(context, &job, &key, consent).await?
-        }
+        Command::Rewind { to, how } => repair::rewind(context, rewind_point(to)?, how).await,
+        Command::Reset(how) => repair::rewind(context, RewindTo::Start, how).await,
         Command::Repair { job, force, consent } => {
-            repair::repair(context, job.job.as_deref(), force, consent).await?
+            let repair =
+                async |job: &Job, consent| repair::repair(context, job, force, consent).await;
+            named(job).await?.each_with(Reach::Known, consent, repair).await
         }
         Command::Skip { job, prefix, until, consent } => {
-            repair::skip(context, job.job.as_deref(), prefix, until.map(|until| until.0), consent)
-                .await?
+            let until = until.map(|until| until.0);
+            let skip = async |job: &Job, consent| {
+                repair::skip(context, job, &prefix, until, consent).await
+            };
+            named(job).await?.each_with(Reach::InSource, consent, skip).await
         }
         Command::Adopt { job, consent } => {
-            repair::adopt(context, job.job.as_deref(), consent).await?
+            let adopt = async |job: &Job, consent| repair::adopt(context, job, consent).await;
+            named(job).await?.each_with(Reach::InSource, consent, adopt).await
         }
-        Command::Cancel { job, run_id } => {
-            run::cancel(context, job.job.as_deref(), run_id.as_deref()).await?
+        Command::Unload { job, key, consent } => repair::unload(context, &job, &key, consent).await,
+        Command::Preview { file, job, limit } => {
+            look::preview(context, &file, job.as_deref(), limit).await
         }
-        Command::Suspend(job) => run::set_suspended(context, job.job.as_deref(), true).await?,
-        Command::Resume(job) => run::set_suspended(context, job.job.as_deref(), false).await?,
-        Command::Init { source } => init::init(context, &source).await?,
-        Command::Check => doctor::check(context)?,
-        Command::Redrive { dry_run } => doctor::redrive(context, dry_run).await?,
-        Command::ConfigSchema => terminal::print(&format!("{:#}", Config::json_schema()))?,
-        Command::Completions { shell } => completions(context, shell)?,
+        Command::Show { table, limit } => look::show(context, table, limit).await,
+        Command::Explain { job, key } => well(look::explain(context, &job, &key).await),
+        Command::Sql { query, output } => well(query::sql(context, &query, output).await),
+        Command::Watch { jobs, interval } => {
+            well(watch::watch(context, jobs.job.as_deref(), interval).await)
+        }
+        Command::Status { jobs, brief, all } => {
+            well(history::status(context, jobs.job.as_deref(), brief, all).await)
+        }
+        Command::Runs { job, run_id, limit } => {
+            well(history::runs(context, &named(job).await?.job, run_id.as_deref(), limit).await)
+        }
+        Command::Report { jobs, output } => {
+            well(report::report(context, jobs.job.as_deref(), &output).await)
+        }
+        Command::Init { source } => well(init::init(context, &source).await),
+        Command::Check(jobs) => well(doctor::check(context, jobs.job.as_deref()).await),
+        Command::Doctor(jobs) => doctor::doctor(context, jobs.job.as_deref()).await,
+        Command::Redrive { dry_run } => well(doctor::redrive(context, dry_run).await),
+        Command::ConfigSchema => well(terminal::print(&format!("{:#}", Config::json_schema()))),
+        Command::Completions { shell } => well(completions(context, shell)),
     }
-    Ok(true)
+}
+
+/// For a command that has no way to fail but an error.
+fn well(outcome: Result<()>) -> Result<bool> {
+    outcome.map(|()| true)
 }
 
 /// What does not look like a time is taken for a run's id.

@@ -5,7 +5,7 @@ use std::io::{BufWriter, ErrorKind, Write};
 use futures::TryStreamExt;
 use lakemark_backends::{DataFusion, Project};
 use lakemark_core::{
-    Error, Request, Result, Run,
+    Error, Job, Request, Result, Run,
     arrow::array::{Array, ArrayRef},
     config::Size,
     inspect::Column,
@@ -15,12 +15,14 @@ use lakemark_core::{
 };
 
 use super::{
+    family::{Reach, Subject},
     look::cell,
     run::{run_here, verdict},
+    well,
 };
 use crate::{
     args,
-    context::{Context, one_job},
+    context::Context,
     terminal::{self, count, table},
 };
 
@@ -31,27 +33,51 @@ pub(super) async fn sql(context: &Context, query: &str, output: args::Rows) -> R
     answer(context, &context.project()?, query, output).await
 }
 
+/// For a family, lists only how many rows each rule has set aside.
 pub(super) async fn quarantine(
-    context: &Context,
-    job: Option<&str>,
+    subject: &Subject<'_>,
     replay: bool,
     output: args::Rows,
 ) -> Result<bool> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+    let Subject { context, project, job } = subject;
+    let has_rules = |job: &Job| job.settings().rule_names().next().is_some();
     if replay {
-        let request = Request { replays_quarantine: true, ..Request::default() };
-        let run = run_here(context, &project, job, request).await?;
-        context.answer(&run, Run::summary)?;
-        return verdict(run);
+        let replay = async |table: &Job| {
+            if job.settings().is_family() && !has_rules(table) {
+                return Ok(true);
+            }
+            let request = Request { replays_quarantine: true, ..Request::default() };
+            let run = run_here(context, table, request).await?;
+            context.answer(&run, Run::summary)?;
+            verdict(run)
+        };
+        return subject.each(Reach::Known, replay).await;
     }
-    // A job's name has no quote in it.
-    let query = format!(
-        "select _rule, _source_file, * except (_rule, _source_file, _batch, _ingested_at) \
-         from \"{QUARANTINE}{}\"",
-        job.name()
-    );
-    answer(context, &project, &query, output).await.map(|()| true)
+
+    // A job's name has no double quote in it.
+    let from = |job: &Job| format!("from \"{QUARANTINE}{}\"", job.name());
+    let query = if job.settings().is_family() {
+        let count = |job: &Job| {
+            let name = job.name().replace('\'', "''");
+            format!(
+                "select '{name}' as job, _rule, count(*) as \"rows\" {} group by _rule",
+                from(job)
+            )
+        };
+        let counts: Vec<_> =
+            job.members().await?.iter().filter(|it| has_rules(it)).map(count).collect();
+        if counts.is_empty() {
+            return Err(Error::config(format!(
+                "no table of the family {:?} has rules",
+                job.name()
+            )));
+        }
+        format!("{} order by 1, 2", counts.join(" union all "))
+    } else {
+        let columns = "_rule, _source_file, * except (_rule, _source_file, _batch, _ingested_at)";
+        format!("select {columns} {}", from(job))
+    };
+    well(answer(context, project, &query, output).await)
 }
 
 async fn answer(

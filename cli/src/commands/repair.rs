@@ -1,16 +1,19 @@
 //! The commands that change what is in a table, or what counts as loaded.
 
-use lakemark_backends::Project;
 use lakemark_core::{
-    Adopted, Deadline, Error, FileRows, Job, Marked, Repaired, Result, Retyped, RewindRequest,
-    RewindTo, Rewinding, Run, SkipRequest, ports::Time,
+    Adopted, Comparison, Deadline, DifferingRange, Error, FileRows, Job, Marked, Repaired, Result,
+    Retyped, RewindRequest, RewindTo, Rewinding, Run, SkipRequest, ports::Time,
 };
 use serde::Serialize;
 
-use super::run::{run_here, verdict};
+use super::{
+    family::{Reach, Subject},
+    run::{run_here, verdict},
+    well,
+};
 use crate::{
     args::{self, Consent},
-    context::{Context, one_job},
+    context::Context,
     terminal::{bytes, count, lines, with_progress},
 };
 
@@ -64,12 +67,8 @@ async fn with_consent<T>(
     Ok(Answer { dry_run: false, outcome: act(false, context.start_writing()).await? })
 }
 
-pub(super) async fn compact(context: &Context, job: Option<&str>, dry_run: bool) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
-    let done =
-        with_progress(&project.ports.progress, job.compact(dry_run, context.start_writing()))
-            .await?;
+pub(super) async fn compact(context: &Context, job: &Job, dry_run: bool) -> Result<bool> {
+    let done = with_progress(job.progress(), job.compact(dry_run, context.start_writing())).await?;
 
     let tense = Tense::of(dry_run);
     let cleaned = &done.cleaned;
@@ -86,13 +85,32 @@ pub(super) async fn compact(context: &Context, job: Option<&str>, dry_run: bool)
         files(cleaned.log_entries),
         count(cleaned.runs as u64, "old run")
     );
-    context.answer(&Answer { dry_run, outcome: done }, |_| words)
+    well(context.answer(&Answer { dry_run, outcome: done }, |_| words))
 }
 
-pub(super) async fn rewind(context: &Context, to: RewindTo, how: args::Rewind) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, how.job.job.as_deref())?;
+pub(super) async fn rewind(context: &Context, mut to: RewindTo, how: args::Rewind) -> Result<bool> {
+    let subject = Subject::named(context, how.job.job.clone()).await?;
+    // To its members, a family's run is only a time.
+    if let RewindTo::Run(id) = &to
+        && subject.job.settings().is_family()
+    {
+        let not_ended = || {
+            Error::config(format!("run {id} has not ended. Wait for it, or name an earlier one"))
+        };
+        to = RewindTo::Time(subject.job.find_run(id).await?.finished_at.ok_or_else(not_ended)?);
+    }
+    let rewind =
+        async |job: &Job, consent| well(rewind_one(context, job, &to, &how, consent).await);
+    subject.each_with(Reach::Known, how.consent, rewind).await
+}
 
+async fn rewind_one(
+    context: &Context,
+    job: &Job,
+    to: &RewindTo,
+    how: &args::Rewind,
+    consent: Consent,
+) -> Result<()> {
     let request = |dry_run| RewindRequest {
         to: to.clone(),
         keep_output: how.keep_output,
@@ -102,13 +120,8 @@ pub(super) async fn rewind(context: &Context, to: RewindTo, how: args::Rewind) -
         dry_run,
     };
     let act = async |dry_run, deadline: &Deadline| {
-        let done =
-            with_progress(&project.ports.progress, job.rewind(&request(dry_run), deadline)).await?;
-        if how.force || how.consent.dry_run {
-            Ok(done)
-        } else {
-            done.check(job.name()).map(|()| done)
-        }
+        let done = with_progress(job.progress(), job.rewind(&request(dry_run), deadline)).await?;
+        if how.force || consent.dry_run { Ok(done) } else { done.check(job.name()).map(|()| done) }
     };
     let describe = |done: &Rewinding, tense: Tense| {
         let runs = count(done.runs.len() as u64, "run");
@@ -120,7 +133,7 @@ pub(super) async fn rewind(context: &Context, to: RewindTo, how: args::Rewind) -
             count(done.rows, "row")
         )
     };
-    let answer = with_consent(context, how.consent, act, describe).await?;
+    let answer = with_consent(context, consent, act, describe).await?;
 
     let done = &answer.outcome;
     let mut words = Vec::new();
@@ -137,15 +150,12 @@ pub(super) async fn rewind(context: &Context, to: RewindTo, how: args::Rewind) -
 
 pub(super) async fn repair(
     context: &Context,
-    job: Option<&str>,
+    job: &Job,
     force: bool,
     consent: Consent,
-) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+) -> Result<bool> {
     let act = async |dry_run, deadline: &Deadline| {
-        let done =
-            with_progress(&project.ports.progress, job.repair(force, dry_run, deadline)).await?;
+        let done = with_progress(job.progress(), job.repair(force, dry_run, deadline)).await?;
         if force || consent.dry_run { Ok(done) } else { done.check(job.name()).map(|()| done) }
     };
     let describe = |done: &Repaired, tense: Tense| {
@@ -167,7 +177,7 @@ pub(super) async fn repair(
     words.push(if is_whole { "no data file is lost".to_owned() } else { answer.words(describe) });
     context.answer_about(job, &answer, |_| lines(words))?;
 
-    if force { Ok(()) } else { done.check(job.name()) }
+    if force { Ok(true) } else { well(done.check(job.name())) }
 }
 
 fn names(marked: &Marked) -> Vec<String> {
@@ -179,9 +189,8 @@ pub(super) async fn unload(
     job: &str,
     key: &str,
     consent: Consent,
-) -> Result<()> {
-    let project = context.project()?;
-    let job = project.job(job)?;
+) -> Result<bool> {
+    let (job, key) = &context.project()?.job(job).await?.with_file(key).await?;
     let describe = |done: &Marked, tense: Tense| {
         format!(
             "{} {} of {}",
@@ -193,18 +202,16 @@ pub(super) async fn unload(
 
     let act = async |dry_run, deadline: &Deadline| job.unload(key, dry_run, deadline).await;
     let answer = with_consent(context, consent, act, describe).await?;
-    context.answer_about(job, &answer, |answer| lines([answer.words(describe)]))
+    well(context.answer_about(job, &answer, |answer| lines([answer.words(describe)])))
 }
 
 pub(super) async fn skip(
     context: &Context,
-    job: Option<&str>,
-    prefix: String,
+    job: &Job,
+    prefix: &str,
     until: Option<Time>,
     consent: Consent,
-) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+) -> Result<bool> {
     let describe = |done: &Marked, tense: Tense| {
         format!(
             "{} {} as loaded",
@@ -214,18 +221,16 @@ pub(super) async fn skip(
     };
 
     let act = async |dry_run, deadline: &Deadline| {
-        job.skip(&SkipRequest { prefix: prefix.clone(), until, dry_run }, deadline).await
+        job.skip(&SkipRequest { prefix: prefix.to_owned(), until, dry_run }, deadline).await
     };
     let answer = with_consent(context, consent, act, describe).await?;
 
     let mut words = if answer.dry_run { names(&answer.outcome) } else { Vec::new() };
     words.push(answer.words(describe));
-    context.answer_about(job, &answer, |_| lines(words))
+    well(context.answer_about(job, &answer, |_| lines(words)))
 }
 
-pub(super) async fn adopt(context: &Context, job: Option<&str>, consent: Consent) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+pub(super) async fn adopt(context: &Context, job: &Job, consent: Consent) -> Result<bool> {
     let describe = |done: &Adopted, tense: Tense| {
         let files = count(done.data_files as u64, "file");
         let rows = count(done.rows, "row");
@@ -237,30 +242,43 @@ pub(super) async fn adopt(context: &Context, job: Option<&str>, consent: Consent
 
     let act = async |dry_run, deadline: &Deadline| job.adopt(dry_run, deadline).await;
     let answer = with_consent(context, consent, act, describe).await?;
-    context.answer_about(job, &answer, |answer| answer.words(describe))
+    well(context.answer_about(job, &answer, |answer| answer.words(describe)))
+}
+
+pub(super) async fn mend(context: &Context, job: &Job, consent: Consent) -> Result<bool> {
+    let describe = |done: &Comparison, tense: Tense| {
+        let sum = |of: fn(&DifferingRange) -> u64| done.ranges.iter().map(of).sum::<u64>();
+        let [missing, unexpected, changed] =
+            [sum(|it| it.missing), sum(|it| it.unexpected), sum(|it| it.changed)];
+        format!(
+            "{} {}: {missing} to add, {unexpected} to delete, {changed} to correct",
+            tense.verb("mended", "mend"),
+            count(missing + unexpected + changed, "row")
+        )
+    };
+    let act = async |dry_run, deadline: &Deadline| {
+        with_progress(job.progress(), job.mend(dry_run, deadline)).await
+    };
+    let answer = with_consent(context, consent, act, describe).await?;
+    well(context.answer_about(job, &answer, |answer| answer.words(describe)))
 }
 
 pub(super) async fn retype(
     context: &Context,
-    job: Option<&str>,
+    job: &Job,
     change: &str,
     consent: Consent,
 ) -> Result<bool> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
     let (column, ty) = change
         .rsplit_once('=')
         .ok_or_else(|| Error::config("write --retype as COLUMN=TYPE, such as cost=double"))?;
 
     let act = async |dry_run, deadline: &Deadline| {
-        with_progress(&project.ports.progress, job.retype(column, ty, dry_run, deadline)).await
+        with_progress(job.progress(), job.retype(column, ty, dry_run, deadline)).await
     };
     let answer = with_consent(context, consent, act, describe_retype).await?;
-    let retry = if answer.dry_run {
-        None
-    } else {
-        retry_held(context, &project, job, &answer.outcome.held).await?
-    };
+    let retry =
+        if answer.dry_run { None } else { retry_held(context, job, &answer.outcome.held).await? };
 
     let words =
         lines([answer.words(describe_retype)].into_iter().chain(retry.iter().map(Run::summary)));
@@ -288,16 +306,11 @@ fn describe_retype(done: &Retyped, tense: Tense) -> String {
 }
 
 /// Loads the files that were held for a column's old type. `None` if there are none.
-async fn retry_held(
-    context: &Context,
-    project: &Project,
-    job: &Job,
-    held: &[String],
-) -> Result<Option<Run>> {
+async fn retry_held(context: &Context, job: &Job, held: &[String]) -> Result<Option<Run>> {
     // Given no keys, `release` would take every held file.
     if held.is_empty() {
         return Ok(None);
     }
     let Some(request) = job.release(held).await? else { return Ok(None) };
-    run_here(context, project, job, request).await.map(Some)
+    run_here(context, job, request).await.map(Some)
 }

@@ -1,5 +1,7 @@
 //! `run`, `retry`, `cancel`, `suspend` and `resume`.
 
+use std::collections::BTreeMap;
+
 use lakemark_backends::{Project, Setup};
 use lakemark_core::{
     Deadline, Error, Job, Outcome, Request, Result, Run,
@@ -7,6 +9,10 @@ use lakemark_core::{
 };
 use serde_json::json;
 
+use super::{
+    family::{Reach, Subject},
+    well,
+};
 use crate::{
     args,
     context::{Context, one_job},
@@ -37,10 +43,12 @@ pub(super) async fn run(context: &Context, args: args::Run) -> Result<bool> {
     if args.job.is_none() && project.jobs.len() > 1 && is_routine {
         return run_all(context, &project).await;
     }
-    let job = one_job(&project, args.job.as_deref())?;
+    let subject = Subject { context, job: one_job(&project, args.job.as_deref()).await?, project };
     if args.dry_run {
-        return dry_run(context, job, &request).await.map(|()| true);
+        let plan = async |job: &Job| well(dry_run(context, job, &request).await);
+        return subject.each(Reach::InSource, plan).await;
     }
+    let job = &subject.job;
 
     let replaces_rows =
         matches!(request.write_mode, Some(WriteMode::Overwrite | WriteMode::OverwritePartitions));
@@ -54,7 +62,7 @@ pub(super) async fn run(context: &Context, args: args::Run) -> Result<bool> {
     if args.remote {
         return run_remotely(context, job, request).await;
     }
-    let run = run_here(context, &project, job, request).await?;
+    let run = run_here(context, job, request).await?;
     context.answer(&run, Run::summary)?;
     verdict(run)
 }
@@ -66,11 +74,11 @@ async fn run_all(context: &Context, project: &Project) -> Result<bool> {
     for job in in_dependency_order(&settings).into_iter().map(|index| &project.jobs[index]) {
         let awaited = unfinished.iter().find(|other| job.settings().depends_on(other.settings()));
         let problem = match awaited {
-            _ if !job.settings().has_table() => continue,
+            _ if !job.settings().has_table() && !job.settings().is_family() => continue,
             Some(other) => {
                 Some(format!("it was not run, since job {:?} did not finish", other.name()))
             }
-            None => match run_here(context, project, job, Request::default()).await {
+            None => match run_here(context, job, Request::default()).await {
                 Ok(run) => {
                     runs.push(run.clone());
                     let is_stopped = !matches!(run.outcome, Outcome::Succeeded | Outcome::Failed);
@@ -110,15 +118,9 @@ async fn run_remotely(context: &Context, job: &Job, request: Request) -> Result<
 }
 
 /// Does the run in this process, and then delivers its notifications.
-pub(super) async fn run_here(
-    context: &Context,
-    project: &Project,
-    job: &Job,
-    request: Request,
-) -> Result<Run> {
+pub(super) async fn run_here(context: &Context, job: &Job, request: Request) -> Result<Run> {
     let run =
-        terminal::with_progress(&project.ports.progress, job.run(request, context.start_writing()))
-            .await;
+        terminal::with_progress(job.progress(), job.run(request, context.start_writing())).await;
     if let Err(error) = job.deliver_notifications().await {
         tracing::warn!("notifications are left for the next run: {error}");
     }
@@ -153,21 +155,40 @@ async fn dry_run(context: &Context, job: &Job, request: &Request) -> Result<()> 
     context.answer_about(job, &answer, |_| terminal::lines(listing.chain([summary])))
 }
 
-pub(super) async fn retry(context: &Context, job: Option<&str>, keys: &[String]) -> Result<bool> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+pub(super) async fn retry(subject: &Subject<'_>, keys: &[String]) -> Result<bool> {
+    let mut by_job = BTreeMap::<_, Vec<_>>::new();
+    for key in keys {
+        let (job, key) = subject.job.with_file(key).await?;
+        by_job.entry(job.name().to_owned()).or_default().push(key);
+    }
+    let retry = async |job: &Job| match by_job.get(job.name()) {
+        None if !keys.is_empty() => Ok(true),
+        own => retry_one(subject.context, job, own.map_or(&[], Vec::as_slice)).await,
+    };
+    subject.each(Reach::Known, retry).await
+}
+
+async fn retry_one(context: &Context, job: &Job, keys: &[String]) -> Result<bool> {
     let Some(request) = job.release(keys).await? else {
         context.answer_about(job, &json!({"run_id": null}), |_| "no file is held".to_owned())?;
         return Ok(true);
     };
-    let run = run_here(context, &project, job, request).await?;
+    let run = run_here(context, job, request).await?;
     context.answer(&run, Run::summary)?;
     verdict(run)
 }
 
-pub(super) async fn cancel(context: &Context, job: Option<&str>, run: Option<&str>) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+/// A run's id is looked for in the named job alone.
+pub(super) async fn cancel(subject: &Subject<'_>, run: Option<&str>) -> Result<bool> {
+    let cancel = async |job: &Job| well(cancel_one(subject.context, job, run).await);
+    if run.is_some() {
+        cancel(&subject.job).await
+    } else {
+        subject.each(Reach::WithFamily, cancel).await
+    }
+}
+
+async fn cancel_one(context: &Context, job: &Job, run: Option<&str>) -> Result<()> {
     let cancelled = job.cancel(run).await?;
     let words = if cancelled.is_empty() {
         "no run is running or queued".to_owned()
@@ -177,16 +198,17 @@ pub(super) async fn cancel(context: &Context, job: Option<&str>, run: Option<&st
     context.answer_about(job, &json!({"cancelled": cancelled}), |_| words)
 }
 
-pub(super) async fn set_suspended(
-    context: &Context,
-    job: Option<&str>,
-    suspended: bool,
-) -> Result<()> {
-    let project = context.project()?;
-    let job = one_job(&project, job)?;
+pub(super) async fn set_suspended(subject: &Subject<'_>, suspended: bool) -> Result<bool> {
+    let Subject { context, job, .. } = subject;
     job.set_suspended(suspended).await?;
+    for member in job.members().await? {
+        member.set_suspended(suspended).await?;
+    }
+    if suspended && job.settings().log().is_some() {
+        tracing::warn!("the database keeps its log for as long as this job is suspended");
+    }
     let words = if suspended { "is suspended" } else { "is resumed; the next tick catches up" };
-    context.answer_about(job, &json!({"suspended": suspended}), |_| {
-        format!("job {} {words}", job.name())
-    })
+    well(context.answer_about(job, &json!({"suspended": suspended}), |_| {
+        terminal::lines([format!("job {} {words}", job.name())])
+    }))
 }

@@ -93,8 +93,8 @@ pub(super) async fn watch(context: &Context, job: Option<&str>, every: Duration)
     let clock = &project.ports.clock;
     let deadline = context.start_writing();
 
-    let mut watched: Vec<_> =
-        project.select(job)?.into_iter().map(|job| Watched::new(&project, job)).collect();
+    let jobs = project.select(job).await?;
+    let mut watched: Vec<_> = jobs.iter().map(|job| Watched::new(&project, job)).collect();
     let (sender, mut events) = unbounded_channel();
     let _watcher = watch_folders(&watched, sender)?;
     let names: Vec<_> = watched.iter().map(|one| one.job.name()).collect();
@@ -196,7 +196,7 @@ impl<'a> Watched<'a> {
                     let location = format!("{source}{}", key.display());
                     if path.is_dir() {
                         needs_listing = true;
-                    } else if job.awaits(&location) {
+                    } else if job.addressee(&location).is_some() {
                         self.changing.insert(location, now + SETTLE);
                     }
                 }
@@ -266,11 +266,14 @@ impl<'a> Watched<'a> {
         })
     }
 
+    /// Those of one table, so that each of a family's has its own run.
     fn take_settled(&mut self, now: Time) -> Vec<String> {
-        self.changing
-            .extract_if(.., |_, settled| *settled <= now)
-            .map(|(location, _)| location)
-            .collect()
+        let mut table = None;
+        let is_next = |location: &String, settled: &mut Time| {
+            let own = || self.job.addressee(location);
+            *settled <= now && *table.get_or_insert_with(own) == own()
+        };
+        self.changing.extract_if(.., is_next).map(|(location, _)| location).collect()
     }
 
     /// Takes in a task's result, and returns what of it is the caller's to print and to continue.

@@ -8,7 +8,7 @@ use std::{
 
 use lakemark_core::{
     Error, Job, Result, Transform,
-    config::{Config, Surroundings, suggest},
+    config::{Config, Surroundings, Variables, suggest},
     ports::{Compute, Ledger, Ports, Queue, Tuning},
 };
 use lakemark_sql::DataFusion;
@@ -32,6 +32,8 @@ pub fn variable(name: &str) -> Option<String> {
 pub struct Setup {
     /// Takes the place of the config's.
     pub state: Option<String>,
+    /// Values for the config's variables, each as `name=value`.
+    pub variables: Vec<String>,
     pub transforms: Vec<Arc<dyn Transform>>,
     pub tuning: Tuning,
     /// Work may be handed to the queue. Otherwise this process does all that it finds.
@@ -76,6 +78,21 @@ fn absolute(base: &Path, path: &str) -> String {
         resolved = resolved.canonicalize().unwrap_or(resolved);
     }
     resolved.to_string_lossy().into_owned()
+}
+
+fn variables(given: &[String]) -> Result<Variables> {
+    let pair = |text: &String| match text.split_once('=') {
+        Some((name, value)) => Ok((name.trim().to_owned(), value.to_owned())),
+        None => Err(Error::config("give a variable as NAME=VALUE, such as stage=prod")),
+    };
+    let ambient = std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.to_str()?.strip_prefix("LAKEMARK_VAR_")?.to_ascii_uppercase();
+        Some((name, value.into_string().ok()?))
+    });
+    Ok(Variables {
+        given: given.iter().map(pair).collect::<Result<_>>()?,
+        ambient: ambient.collect(),
+    })
 }
 
 impl Project {
@@ -135,6 +152,9 @@ impl Project {
     /// What a function is configured by: a file if `LAKEMARK_CONFIG` is set, and otherwise one
     /// job's variables.
     pub fn from_environment(setup: &Setup) -> Result<Self> {
+        let given = variable("LAKEMARK_VARS").unwrap_or_default();
+        let variables = given.split_terminator(',').map(str::to_owned).collect();
+        let setup = &Setup { variables, ..setup.clone() };
         let (None, Some(source), Some(target)) =
             (variable("LAKEMARK_CONFIG"), variable("LAKEMARK_SOURCE"), variable("LAKEMARK_TARGET"))
         else {
@@ -156,15 +176,17 @@ impl Project {
         let default_state = variable("LAKEMARK_STATE")
             .map_or_else(|| DEFAULT_STATE.to_owned(), |state| Self::locate(&state));
         let state = setup.state.as_deref().map(Self::locate);
+        let base = base.to_owned();
         let around = Surroundings {
-            origin,
-            absolute: &|path| absolute(base, path),
-            default_state: &default_state,
-            state: state.as_deref(),
-            transforms: &setup.transforms,
-            sql: &DataFusion,
+            origin: origin.to_owned(),
+            absolute: Box::new(move |path| absolute(&base, path)),
+            default_state,
+            state,
+            variables: variables(&setup.variables)?,
+            transforms: setup.transforms.clone(),
+            sql: Box::new(DataFusion),
         };
-        Self::of_config(Config::parse(text, &around)?, origin, setup)
+        Self::of_config(Config::parse(text, around)?, origin, setup)
     }
 
     /// Builds the back ends. None of them connects before it is used.
@@ -226,8 +248,16 @@ impl Project {
         self.local_buckets.get(bucket).map(|folder| Path::new(folder).join(key))
     }
 
-    /// The job with this name. The error suggests a similar one.
-    pub fn job(&self, name: &str) -> Result<&Job> {
+    /// The job, the family or the member with this name. The error suggests a similar one.
+    pub async fn job(&self, name: &str) -> Result<Job> {
+        match self.owner(name)? {
+            job if job.name() == name => Ok(job.clone()),
+            family => family.member(name).await,
+        }
+    }
+
+    /// The job with this name, or the family that would have a member with it.
+    pub fn owner(&self, name: &str) -> Result<&Job> {
         let unknown = || {
             Error::config(format!(
                 "{} has no job {name:?}{}",
@@ -235,14 +265,14 @@ impl Project {
                 suggest(name, self.jobs.iter().map(Job::name))
             ))
         };
-        self.jobs.iter().find(|job| job.name() == name).ok_or_else(unknown)
+        self.jobs.iter().find(|job| job.answers_to(name)).ok_or_else(unknown)
     }
 
     /// The job with this name, or without one every job.
-    pub fn select(&self, name: Option<&str>) -> Result<Vec<&Job>> {
+    pub async fn select(&self, name: Option<&str>) -> Result<Vec<Job>> {
         match name {
-            Some(name) => Ok(vec![self.job(name)?]),
-            None => Ok(self.jobs.iter().collect()),
+            Some(name) => Ok(vec![self.job(name).await?]),
+            None => Ok(self.jobs.clone()),
         }
     }
 }

@@ -66,6 +66,12 @@ impl Store for Router {
         Ok(page)
     }
 
+    async fn children(&self, folder: &str) -> Result<Vec<String>> {
+        let (store, routed) = self.route(folder)?;
+        let children = store.children(&routed).await?.into_iter();
+        Ok(children.map(|child| format!("{folder}{}", &child[routed.len()..])).collect())
+    }
+
     async fn check(&self, folder: &str) -> Result<()> {
         let (store, routed) = self.route(folder)?;
         store.check(&routed).await

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::{
-    Adopted, Compacted, Deadline, HeldFile, Marked, Repaired, Request, Result, Retyped,
-    RewindRequest, Rewinding, Run, SkipRequest, Work, Worked,
-    commit::{Committer, Registrar},
+    Adopted, Compacted, Comparison, Deadline, Error, HeldFile, Marked, Repaired, Request, Result,
+    Retyped, RewindRequest, Rewinding, Run, SkipRequest, SlotReport, Work, Worked,
+    commit::Committer,
     config::Settings,
-    ingest::Loader,
+    ingest::{Capture, Load},
     inspect::{
         Explanation, HeldList, Inspector, Preview, SchemaReport, Shown, Status, Verification,
     },
@@ -18,12 +18,13 @@ use crate::{
         sql::{Query, Relation},
     },
     notify::Outbox,
-    ports::{Object, Ports},
-    scheduler::Scheduler,
+    ports::{Object, Ports, Progress},
+    scheduler::{Members, Scheduler},
 };
 
 /// What the CLI and the handlers call. It lives as long as its process, so that warm invocations
 /// reuse what it has read.
+#[derive(Clone)]
 pub struct Job {
     settings: Arc<Settings>,
     runtime: Runtime,
@@ -36,17 +37,12 @@ pub struct Job {
 
 impl Job {
     pub fn new(settings: Settings, ports: Ports) -> Self {
-        let committer = Committer::new(settings, &ports);
-        let Committer { settings, runtime, ledger, table, outbox, .. } = committer.clone();
-        let registrar = Registrar {
-            settings: settings.clone(),
-            ledger: ledger.clone(),
-            table,
-            catalog: ports.catalog.clone(),
-        };
-        let loader = Loader::new(committer, ports.secrets.clone(), ports.database.clone());
-        let maintenance = Maintenance::new(loader.clone(), registrar.clone());
-        let scheduler = Scheduler::new(loader.clone(), maintenance.clone(), registrar, &ports);
+        Self::of(Scheduler::new(settings, &ports))
+    }
+
+    fn of(scheduler: Scheduler) -> Self {
+        let Scheduler { loader, maintenance, .. } = scheduler.clone();
+        let Committer { settings, runtime, ledger, outbox, .. } = loader.committer.clone();
         let inspector = Inspector::new(loader, maintenance.clone(), scheduler.clone());
         Self { settings, runtime, ledger, outbox, maintenance, scheduler, inspector }
     }
@@ -59,15 +55,106 @@ impl Job {
         &self.settings
     }
 
+    pub fn progress(&self) -> &Progress {
+        &self.scheduler.loader.io.progress
+    }
+
     pub fn now(&self) -> Time {
         self.runtime.now()
     }
 }
 
+/// What a family's source has now.
+pub struct Surveyed {
+    pub members: Vec<Job>,
+    /// The tables that can have no job, each with the reason.
+    pub refused: Vec<(String, Error)>,
+}
+
+/// A family's members. Any other job has none.
+impl Job {
+    /// Those that a run or an event has found.
+    pub async fn members(&self) -> Result<Vec<Self>> {
+        let Some(members) = &self.scheduler.members else { return Ok(Vec::new()) };
+        Ok(members.all().await?.into_iter().map(Self::of).collect())
+    }
+
+    /// Looks in the source, and changes nothing.
+    pub async fn survey(&self) -> Result<Surveyed> {
+        let members = self.family()?;
+        let survey = members.survey().await?;
+        survey.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(Surveyed {
+            members: members.surveyed(&survey)?.into_iter().map(Self::of).collect(),
+            refused: survey.refused.into_iter().map(|(it, why)| (it.to_string(), why)).collect(),
+        })
+    }
+
+    /// Whether `name` is this job's, or would be that of one of its members.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let rest = name.strip_prefix(self.name());
+        rest.is_some_and(|rest| {
+            rest.is_empty() || self.settings.is_family() && rest.starts_with('.')
+        })
+    }
+
+    pub async fn member(&self, name: &str) -> Result<Self> {
+        self.family()?.named(name).await.map(Self::of)
+    }
+
+    /// The job that loads the file that a user means by `written`, and what it calls that file.
+    pub async fn with_file(&self, written: &str) -> Result<(Self, String)> {
+        let Some(members) = &self.scheduler.members else {
+            return Ok((self.clone(), written.to_owned()));
+        };
+        members.with_file(written).await.map(|(member, location)| (Self::of(member), location))
+    }
+
+    fn family(&self) -> Result<&Members> {
+        let members = self.scheduler.members.as_deref();
+        members.ok_or_else(|| Error::config(format!("job {:?} is no family", self.name())))
+    }
+}
+
+/// The replication slot of a job that captures a log.
+impl Job {
+    pub async fn slot(&self, deadline: &Deadline) -> Result<SlotReport> {
+        Capture::connect(&self.scheduler.loader, deadline).await?.report().await
+    }
+
+    /// Tries what the log of `tables` needs. Each outcome comes with the name of its job, and with
+    /// what was tried.
+    pub async fn log_checks(&self, tables: &[Self]) -> Vec<(String, &'static str, Result<()>)> {
+        let loaders: Vec<_> = tables.iter().map(|table| &table.scheduler.loader).collect();
+        let deadline = Deadline::default();
+        let checks = async {
+            Capture::connect(&self.scheduler.loader, &deadline).await?.checks(&loaders).await
+        };
+        let checks = checks.await.unwrap_or_else(|error| vec![(None, "log", Err(error))]);
+        let name =
+            |index: Option<usize>| index.map_or(self, |index| &tables[index]).name().to_owned();
+        checks.into_iter().map(|(index, check, outcome)| (name(index), check, outcome)).collect()
+    }
+
+    pub async fn drop_slot(&self, deadline: &Deadline) -> Result<()> {
+        Capture::connect(&self.scheduler.loader, deadline).await?.drop_slot().await
+    }
+
+    /// Returns the request for the run that then copies the job's tables again.
+    pub async fn recopy(&self, deadline: &Deadline) -> Result<Request> {
+        let capture = Capture::connect(&self.scheduler.loader, deadline).await?;
+        let has_slot = self.settings.has_slot();
+        if has_slot {
+            capture.begin_anew().await?;
+        }
+        Ok(Request { copies_again: !has_slot, ..Request::default() })
+    }
+}
+
 /// Runs, events and ticks.
 impl Job {
-    pub fn awaits(&self, location: &str) -> bool {
-        self.scheduler.awaits(location)
+    pub fn addressee(&self, location: &str) -> Option<String> {
+        self.scheduler.addressee(location)
     }
 
     pub async fn arrive(&self, locations: Vec<String>, deadline: &Deadline) -> Result<Worked> {
@@ -146,11 +233,17 @@ impl Job {
     }
 
     pub async fn compact(&self, dry_run: bool, deadline: &Deadline) -> Result<Compacted> {
-        let mut done = self.maintenance.compact(dry_run, deadline).await?;
-        if done.has_cleaned {
-            done.cleaned.runs = self.scheduler.expire_runs(dry_run).await?;
+        let mut done = self.scheduler.compact(dry_run, deadline).await?;
+        if let Some(members) = self.scheduler.members.as_ref().filter(|_| !dry_run) {
+            done.add(members.compact(deadline).await?);
         }
         Ok(done)
+    }
+
+    pub async fn mend(&self, dry_run: bool, deadline: &Deadline) -> Result<Comparison> {
+        let run = self.runtime.new_id();
+        let load = Load::new(&self.scheduler.loader, &run, deadline);
+        if dry_run { Box::pin(load.compare()).await } else { Box::pin(load.mend()).await }
     }
 
     pub async fn skip(&self, request: &SkipRequest, deadline: &Deadline) -> Result<Marked> {
@@ -244,8 +337,8 @@ impl Job {
         self.inspector.checks().await
     }
 
-    pub async fn verify(&self, deadline: &Deadline) -> Result<Verification> {
-        self.inspector.verify(deadline).await
+    pub async fn verify(&self, compares: bool, deadline: &Deadline) -> Result<Verification> {
+        self.inspector.verify(compares, deadline).await
     }
 
     pub async fn held_files(&self) -> Result<Vec<HeldFile>> {

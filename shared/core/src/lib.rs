@@ -27,8 +27,8 @@ mod testing;
 mod write;
 
 pub use arrow;
-pub use ingest::{Failure, FileCounts, RowTotals, Tally};
-pub use job::Job;
+pub use ingest::{Comparison, DifferingRange, Failure, FileCounts, RowTotals, SlotReport, Tally};
+pub use job::{Job, Surveyed};
 pub use lakemark_formats::{Field, ReadOptions, Type, render, render::hex, same_name};
 pub use ledger::{HeldFile, SchemaChange};
 pub use maintenance::{

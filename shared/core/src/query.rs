@@ -33,6 +33,13 @@ pub async fn ask(
     query: &dyn Query,
     memory_bytes: usize,
 ) -> Result<Answer> {
+    let mut jobs = jobs.to_vec();
+    for family in jobs.clone() {
+        let prefix = format!("{}.", family.name().to_lowercase());
+        if query.tables().iter().any(|name| name.to_lowercase().contains(&prefix)) {
+            jobs.extend(family.members().await?);
+        }
+    }
     let named = |name: &str| {
         let name = job_named(name, jobs.iter().map(Job::name))?;
         jobs.iter().find(|job| job.name() == name).ok_or_else(String::new)

@@ -23,9 +23,9 @@ use crate::{
     ingest::Loader,
     model::lock,
     ports::{
-        Catalog, CatalogTable, Clock, Compute, Creation, Database, Item, Key, Ledger, Notifier,
-        Object, Page, Ports, Random, Secrets, Session, Span, Store, Time, Tuning, Undelivered,
-        Upload, Write, Written,
+        Catalog, CatalogTable, ChangeLog, Clock, Compute, Creation, Database, Item, Key, Ledger,
+        Notifier, Object, Page, Ports, Random, Secrets, Session, Span, Store, TableName, Time,
+        Tuning, Undelivered, Upload, Write, Written,
         sql::{Condition, Engine, Query},
     },
 };
@@ -117,16 +117,9 @@ impl Memory {
 }
 
 fn settings(options: &str) -> Settings {
-    let around = Surroundings {
-        origin: "test",
-        absolute: &str::to_owned,
-        default_state: "/state",
-        state: None,
-        transforms: &[],
-        sql: &Absent,
-    };
+    let around = Surroundings::bare("test", "/state", Absent);
     let config = format!("[jobs.t]\nsource = {SOURCE:?}\ntarget = {TARGET:?}\n{options}");
-    Config::parse(&config, &around).unwrap().jobs.remove(0)
+    Config::parse(&config, around).unwrap().jobs.remove(0)
 }
 
 impl Clock for Memory {
@@ -192,6 +185,10 @@ impl Store for Memory {
         let later = self.locations(prefix).into_iter().filter(|location| Some(&**location) > after);
         let objects = later.map(|location| lock(&self.files)[&location].0.clone()).collect();
         Ok(Page { objects, next: None })
+    }
+
+    async fn children(&self, _: &str) -> Result<Vec<String>> {
+        Err(Error::config("there are no families"))
     }
 
     async fn check(&self, _: &str) -> Result<()> {
@@ -312,6 +309,14 @@ impl Database for Absent {
         _: Option<String>,
         _: &ReadOptions,
     ) -> Result<Box<dyn Session>> {
+        Err(Error::config("there is no database"))
+    }
+
+    async fn tables(&self, _: &DatabaseSource, _: Option<String>) -> Result<Vec<TableName>> {
+        Err(Error::config("there is no database"))
+    }
+
+    async fn log(&self, _: &DatabaseSource, _: Option<String>) -> Result<Box<dyn ChangeLog>> {
         Err(Error::config("there is no database"))
     }
 }

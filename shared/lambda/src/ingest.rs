@@ -37,8 +37,8 @@ pub(crate) async fn handle(invocation: &Invocation<'_>, payload: Value) -> Resul
         Event::Files(locations) => {
             // One job's fault keeps no other from its files.
             let mut outcome = Ok(());
-            for job in &invocation.project.jobs {
-                outcome = outcome.and(invocation.arrive(job, locations.clone(), &mut runs).await);
+            for (job, locations) in invocation.addressed(locations, String::as_str) {
+                outcome = outcome.and(invocation.arrive(job, locations, &mut runs).await);
             }
             outcome?;
         }
@@ -113,9 +113,8 @@ impl<'a> Messages<'a> {
     /// A job loads the files of all the messages together, so that they share a batch and its data
     /// files.
     async fn load(&self, files: &[(usize, String)]) {
-        for job in &self.invocation.project.jobs {
-            let (indices, locations): (Vec<_>, Vec<_>) =
-                files.iter().filter(|(_, location)| job.awaits(location)).cloned().unzip();
+        for (job, files) in self.invocation.addressed(files.to_vec(), |(_, location)| location) {
+            let (indices, locations): (Vec<_>, Vec<_>) = files.into_iter().unzip();
             if let Err(error) = self.invocation.arrive(job, locations, &mut Vec::new()).await {
                 for index in indices {
                     self.fail(index, &error);

@@ -1,6 +1,9 @@
 //! One invocation: its deadline, and the work that it does within that.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use lakemark_backends::Project;
 use lakemark_core::{Deadline, Error, Job, Result, Run, Work, ports::Time};
@@ -36,6 +39,23 @@ impl<'a> Invocation<'a> {
         self.project.ports.clock.now()
     }
 
+    /// `files` by the table that each is for, with the job or the family that has that table.
+    pub(crate) fn addressed<T: Clone>(
+        &self,
+        files: Vec<T>,
+        location: impl Fn(&T) -> &str,
+    ) -> Vec<(&'a Job, Vec<T>)> {
+        let mut groups = BTreeMap::<_, (_, Vec<_>)>::new();
+        for job in &self.project.jobs {
+            for file in &files {
+                if let Some(name) = job.addressee(location(file)) {
+                    groups.entry(name).or_insert((job, Vec::new())).1.push(file.clone());
+                }
+            }
+        }
+        groups.into_values().collect()
+    }
+
     /// Loads those of `locations` that concern `job`, and adds the run to `runs`.
     pub(crate) async fn arrive(
         &self,
@@ -55,7 +75,7 @@ impl<'a> Invocation<'a> {
         let mut waiting = VecDeque::from(work);
         let mut outcome = Ok(());
         while let Some(work) = waiting.pop_front() {
-            match async { self.project.job(&work.job)?.work(work, &self.deadline).await }.await {
+            match async { self.project.owner(&work.job)?.work(work, &self.deadline).await }.await {
                 Ok(worked) => {
                     self.metrics.count(&worked);
                     runs.extend(worked.run);

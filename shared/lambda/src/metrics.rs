@@ -6,12 +6,22 @@ use lakemark_backends::variable;
 use lakemark_core::{Outcome, Worked, ports::Time};
 use serde_json::json;
 
+/// The log that a database keeps for a replication slot.
+pub(crate) const WAL_HELD: &str = "WalHeldBytes";
+
 #[derive(Default)]
 pub(crate) struct Metrics(RefCell<BTreeMap<&'static str, u64>>);
 
 impl Metrics {
     pub(crate) fn add(&self, name: &'static str, count: u64) {
         *self.0.borrow_mut().entry(name).or_default() += count;
+    }
+
+    /// For a metric that is the greatest of its values.
+    pub(crate) fn raise(&self, name: &'static str, value: u64) {
+        let mut values = self.0.borrow_mut();
+        let greatest = values.entry(name).or_default();
+        *greatest = value.max(*greatest);
     }
 
     /// Each metric that has a value is billed by the hour, so zeros are left out.
@@ -43,8 +53,9 @@ impl Metrics {
             return;
         }
 
+        let unit = |name| if name == WAL_HELD { "Bytes" } else { "Count" };
         let metrics: Vec<_> =
-            values.keys().map(|name| json!({"Name": name, "Unit": "Count"})).collect();
+            values.keys().map(|name| json!({"Name": name, "Unit": unit(*name)})).collect();
         let directive =
             json!({"Namespace": "Lakemark", "Dimensions": [["Stack"]], "Metrics": metrics});
         let mut line = json!({

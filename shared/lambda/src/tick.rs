@@ -5,7 +5,10 @@ use lakemark_core::{Error, Job, Request, Result, Run, config::BookmarkMode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::invocation::{Invocation, blame};
+use crate::{
+    invocation::{Invocation, blame},
+    metrics::WAL_HELD,
+};
 
 /// An event that names a job means that job, now.
 #[derive(Deserialize)]
@@ -30,7 +33,7 @@ pub(crate) async fn handle(invocation: &Invocation<'_>, payload: Value) -> Resul
 
 /// Returns the runs that ended, and the requested one whatever has become of it.
 async fn run_now(invocation: &Invocation<'_>, event: RunNow) -> Result<Vec<Run>> {
-    let job = invocation.project.job(&event.job)?;
+    let job = invocation.project.job(&event.job).await?;
     let request = Request { bookmark: event.bookmark, prefix: event.prefix, ..Request::default() };
     let id = job.request(request).await?.run_id;
 
@@ -55,11 +58,20 @@ async fn fire_due(invocation: &Invocation<'_>) -> Result<Vec<Run>> {
         match ticked {
             Ok(worked) => {
                 metrics.count(&worked);
+                metrics.add("HeldFiles", worked.held_by_members as u64);
                 work.extend(worked.next);
             }
             Err(error) => outcome = outcome.and(Err(error)),
         }
     }
+    // Before the runs, which may take all the time there is.
+    let with_slots = project.jobs.iter().filter(|job| job.settings().has_slot());
+    for slot in
+        join_all(with_slots.map(async |job| job.slot(deadline).await.map_err(blame(job)))).await
+    {
+        outcome = outcome.and(slot.map(|slot| metrics.raise(WAL_HELD, slot.held_bytes)));
+    }
+
     let mut runs = Vec::new();
     outcome = outcome.and(invocation.drive(work, &mut runs).await);
 

@@ -100,6 +100,15 @@ class Database(Connection):
     def create(self, columns: str = "id bigint PRIMARY KEY") -> None:
         self.execute(f"CREATE TABLE orders ({columns})")
 
+    def allow_capture(self) -> None:
+        """Its slots are dropped at the end, since the server has room for few."""
+        self.execute(f"ALTER ROLE {self.reader} REPLICATION")
+        self._cleanup.callback(
+            self.execute,
+            "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots",
+            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots",
+        )
+
     def feed(self, job: Job, **options: Any) -> Job:
         """Makes `orders` the job's source, unless the options name another table or a query."""
         job.sandbox.environment["DB_PASSWORD"] = PASSWORD

@@ -67,7 +67,7 @@ def write_certificates(folder: Path) -> Path:
     return folder / "authority.pem"
 
 
-def _program(name: str) -> Path:
+def program_path(name: str) -> Path:
     debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
     found = shutil.which(name, path=os.pathsep.join([*debian, os.environ["PATH"], "/usr/sbin"]))
     assert found, f"{name} is missing: run scripts/databases"
@@ -98,7 +98,7 @@ def _folder(files: dict[str, str]) -> Iterator[Path]:
 def _start(folder: Path, program: str, *arguments: Any) -> "subprocess.Popen[bytes]":
     with (folder / "log").open("ab") as log:
         return subprocess.Popen(
-            [_program(program), *map(str, arguments)],
+            [program_path(program), *map(str, arguments)],
             cwd=folder,
             user=_OWNER,
             env={"PATH": os.environ["PATH"], "TZ": "UTC", "PGPASSWORD": PASSWORD},
@@ -144,6 +144,7 @@ def postgres(replica_of: Server | None = None) -> Iterator[Server]:
             "port": port,
             "unix_socket_directories": "",
             "fsync": "off",
+            "wal_level": "logical",
             "autovacuum": "off",
             "ssl": "on",
             "ssl_cert_file": folder / "server.pem",

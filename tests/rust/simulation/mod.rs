@@ -75,7 +75,7 @@ async fn come_to_rest(job: &Job) -> Result<(), String> {
             sleep(CALM).await;
             job.compact(false, &deadline).await?;
         }
-        Ok::<_, lakemark_core::Error>((run, job.verify(&deadline).await?))
+        Ok::<_, lakemark_core::Error>((run, job.verify(false, &deadline).await?))
     };
     let (run, verification) = tokio::time::timeout(CALM * 10, settle)
         .await

@@ -168,7 +168,7 @@ pub(super) fn is_foreign(difference: &Difference) -> bool {
 
 /// Fails on any difference that work under way does not explain.
 async fn verify(job: &Job, deadline: &Deadline) -> Result<()> {
-    let found = job.verify(deadline).await?;
+    let found = job.verify(false, deadline).await?;
     // A late copy into a plain folder stays until the next clean-up.
     let wrong = found.differences.iter().find(|difference| {
         !["held", "not_loaded", "unexpected_data_file"].contains(&difference.kind)

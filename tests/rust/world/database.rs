@@ -8,7 +8,10 @@ use futures::{StreamExt, stream, stream::BoxStream};
 use lakemark_core::{
     ReadOptions, Result, Type,
     config::DatabaseSource,
-    ports::{Bound, Database, Moment, RowRange, Session, SortKey, SourceColumn, TableShape, Time},
+    ports::{
+        Bound, ChangeLog, Database, Moment, RowRange, Session, SortKey, SourceColumn, TableName,
+        TableShape, Time,
+    },
 };
 
 use super::{Link, Row};
@@ -68,6 +71,14 @@ impl Database for Link {
         let shape =
             TableShape { columns: vec![column("id"), column("cost")], primary_key: vec![0] };
         Ok(Box::new(Snapshot { link: self.clone(), shape, moment, rows }))
+    }
+
+    async fn tables(&self, _: &DatabaseSource, _: Option<String>) -> Result<Vec<TableName>> {
+        self.call(|state, _| Ok(state.logged.names())).await
+    }
+
+    async fn log(&self, _: &DatabaseSource, _: Option<String>) -> Result<Box<dyn ChangeLog>> {
+        Ok(Box::new(self.clone()))
     }
 }
 

@@ -141,6 +141,17 @@ impl Store for Link {
         self.call(move |state, _| Ok(state.list(&prefix, &after))).await
     }
 
+    async fn children(&self, folder: &str) -> Result<Vec<String>> {
+        let (mut children, mut after) = (Vec::new(), None);
+        while let Some(next) = self.list(folder, after.as_deref(), None).await?.objects.first() {
+            let name = next.location[folder.len()..].split_inclusive('/').next().unwrap();
+            let past = if name.ends_with('/') { "\u{10ffff}" } else { "" };
+            after = Some(format!("{folder}{name}{past}"));
+            children.push(format!("{folder}{name}"));
+        }
+        Ok(children)
+    }
+
     async fn check(&self, _: &str) -> Result<()> {
         Ok(())
     }

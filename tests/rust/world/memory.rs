@@ -11,6 +11,7 @@ use lakemark_core::{
 use super::{
     DOWNSTREAM, FOREIGN_FILES, Forms, SOURCE, TARGET, UNWATCHED,
     database::Rows,
+    log::LoggedDatabase,
     table::{Table, name},
 };
 
@@ -34,6 +35,7 @@ pub(crate) struct State {
     /// The table of the job that follows the first.
     pub(crate) downstream: Table,
     pub(crate) database: Rows,
+    pub(crate) logged: LoggedDatabase,
     pub(crate) messages: Vec<String>,
     pub(crate) delivered: Vec<(Time, Message)>,
     /// The pause with which the next notification is refused.
@@ -57,6 +59,7 @@ impl State {
             table,
             downstream: Table::default(),
             database: Rows::default(),
+            logged: LoggedDatabase::default(),
             messages,
             delivered,
             receiver_asks_for: None,

@@ -3,6 +3,7 @@
 mod database;
 mod faults;
 mod forms;
+mod log;
 mod memory;
 mod table;
 
@@ -23,6 +24,7 @@ use lakemark_core::{
         Undelivered,
     },
 };
+pub(crate) use log::{Content, Edit};
 pub(crate) use memory::{Guard, State};
 pub(crate) use table::{LiveFile, Row, Table, name};
 use tokio::time::Instant;
@@ -115,14 +117,7 @@ impl Link {
         tuning: Tuning,
         has_queue: bool,
     ) -> Job {
-        let around = Surroundings {
-            sql: &lakemark_sql::DataFusion,
-            origin: "test",
-            absolute: &str::to_owned,
-            default_state: "/state",
-            state: None,
-            transforms: &[],
-        };
+        let around = Surroundings::bare("test", "/state", lakemark_sql::DataFusion);
         let link = Arc::new(self);
         let ports = Ports {
             ledger: link.clone(),
@@ -138,7 +133,7 @@ impl Link {
             tuning,
             progress: Arc::default(),
         };
-        let mut jobs = Config::parse(config, &around).unwrap().jobs.into_iter();
+        let mut jobs = Config::parse(config, around).unwrap().jobs.into_iter();
         Job::new(jobs.find(|job| job.name.starts_with(name)).unwrap(), ports)
     }
 }

@@ -92,11 +92,11 @@ fn values(preview: &Preview, column: &str) -> Vec<Value> {
 pub(super) async fn init(context: &Context, source: &str) -> Result<()> {
     let path = Project::config_path(context.global.config.as_deref());
     if let Some(upstream) = source.strip_prefix("table:") {
-        return follower(context, &path, upstream);
+        return follower(context, &path, upstream).await;
     }
     let root = Project::locate_folder(source);
     let project = bare_project(context, &root)?;
-    let job = one_job(&project, None)?;
+    let job = &one_job(&project, None).await?;
     let name = Project::name_after(context.global.target.as_deref().unwrap_or(source));
 
     project.ports.store.check(&root).await?;
@@ -125,7 +125,7 @@ pub(super) async fn init(context: &Context, source: &str) -> Result<()> {
     );
 
     // A config that would not load is not written.
-    Project::from_text(&text, "the new config", Path::new(&home), &context.setup)?;
+    Project::from_text(&text, "the new config", Path::new(&home), &context.bare_setup())?;
     let created = File::create_new(&path).and_then(|mut file| file.write_all(text.as_bytes()));
     created.map_err(|cause| {
         Error::config(format!(
@@ -145,7 +145,7 @@ pub(super) async fn init(context: &Context, source: &str) -> Result<()> {
 }
 
 /// Adds a job that follows the table `upstream` to the config at `path`, or starts one with it.
-fn follower(context: &Context, path: &Path, upstream: &str) -> Result<()> {
+async fn follower(context: &Context, path: &Path, upstream: &str) -> Result<()> {
     let failure =
         |verb: &str, cause| Error::config(format!("cannot {verb} {}: {cause}", path.display()));
     let earlier = match std::fs::read_to_string(path) {
@@ -163,9 +163,8 @@ fn follower(context: &Context, path: &Path, upstream: &str) -> Result<()> {
             let theirs = match upstream.contains('/') {
                 true => upstream.to_owned(),
                 false => {
-                    let project = context.project()?;
-                    let target = one_job(&project, Some(upstream))?.settings().target();
-                    target.unwrap_or(upstream).to_owned()
+                    let job = context.project()?.job(upstream).await?;
+                    job.settings().target().unwrap_or(upstream).to_owned()
                 }
             };
             let beside = format!("{}_clean/", written(&theirs).trim_end_matches('/'));

@@ -18,14 +18,14 @@ pub(super) async fn recognise(
     root: &str,
     listed: &[Object],
 ) -> Result<Option<&'static str>> {
-    let setup = Setup { state: Some("dynamodb://unused".to_owned()), ..context.setup.clone() };
+    let setup = Setup { state: Some("dynamodb://unused".to_owned()), ..context.bare_setup() };
     for (name, columns) in known_presets() {
         let text = format!(
             "[jobs.trial]\nsource = {}\ntarget = \"s3://unused/trial/\"\npreset = {name:?}",
             quoted(root)
         );
         let project = Project::from_text(&text, "a preset", Path::new("."), &setup)?;
-        let job = one_job(&project, None)?;
+        let job = one_job(&project, None).await?;
         let mut files = samples(listed.iter().filter(|file| job.admits(&file.location)));
         let largest = files.split_off(files.len().min(FILES_TRIED)).pop();
         for file in files.into_iter().chain(largest) {

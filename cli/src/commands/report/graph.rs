@@ -54,7 +54,7 @@ pub(super) fn graph(settings: &[&Settings], jobs: &[Facts], now: Time) -> String
 fn node(job: &Facts, (x, y): (usize, usize), now: Time) -> String {
     let name = escape(&job.status.job);
     let short = escape(&job.status.job.chars().take(NAME_CHARS).collect::<String>());
-    let (class, health) = job.health();
+    let (class, health) = super::health(&job.status);
     let broken = job.broken_rules();
     let rules = match broken.values().sum() {
         _ if broken.is_empty() => String::new(),

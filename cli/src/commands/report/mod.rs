@@ -7,7 +7,6 @@ use std::{collections::BTreeMap, path::Path};
 
 use chart::{bars, timeline};
 use chrono::TimeDelta;
-use futures::future::try_join_all;
 use lakemark_core::{
     Error, Job, Outcome, Result, Run,
     inspect::{HeldList, SchemaReport, Status},
@@ -15,7 +14,7 @@ use lakemark_core::{
 };
 use serde_json::json;
 
-use super::history::duration;
+use super::{history::duration, overview::Overview};
 use crate::{
     context::Context,
     terminal::{age, bytes, count, lines, name, printable, time},
@@ -47,6 +46,10 @@ struct Facts {
     /// Of the table's data files.
     sizes: Vec<u64>,
     schema: SchemaReport,
+    /// For a family: the panel that lists its tables, as HTML.
+    family: Option<String>,
+    /// On its replication slot.
+    notes: Vec<String>,
 }
 
 /// Text as HTML, in an element or in a quoted attribute.
@@ -86,11 +89,23 @@ fn panel(class: &str, title: &str, html: &str) -> String {
 
 pub(super) async fn report(context: &Context, job: Option<&str>, output: &Path) -> Result<()> {
     let project = context.project()?;
-    let selected = project.select(job)?;
-    let settings: Vec<_> = selected.iter().map(|job| job.settings()).collect();
-    let jobs = try_join_all(selected.into_iter().map(Facts::gather)).await?;
-
     let now = project.ports.clock.now();
+    let (mut selected, mut jobs) = (Vec::new(), Vec::new());
+    for job in project.select(job).await? {
+        let overview = Overview::of(job, HeldList::All).await?;
+        let own = Facts::gather(&overview.job, overview.total()).await?;
+        jobs.push(Facts {
+            family: family_panel(&overview, now),
+            notes: overview.slot_notes(),
+            ..own
+        });
+        selected.push(overview.job.clone());
+        for (member, status) in overview.notable() {
+            jobs.push(Facts::gather(member, status.clone()).await?);
+            selected.push(member.clone());
+        }
+    }
+    let settings: Vec<_> = selected.iter().map(Job::settings).collect();
     let page = page(&jobs, &graph::graph(&settings, &jobs, now), now);
     std::fs::write(output, page).map_err(|cause| {
         Error::blocked(format!(
@@ -116,6 +131,37 @@ fn page(jobs: &[Facts], graph: &str, now: Time) -> String {
     )
 }
 
+/// A line for each member. Those that need attention are first, and the rest are folded away.
+fn family_panel(overview: &Overview, now: Time) -> Option<String> {
+    let list = |members: &[(Job, Status)], otherwise| {
+        let row = |(_, status): &(Job, Status)| {
+            let health = health(status).1.to_owned();
+            [status.job.clone(), health, age(status.loaded_at, now), status.held_count.to_string()]
+        };
+        table(["Table", "State", "Last rows", "Held files"], members.iter().map(row), otherwise)
+    };
+    let (notable, rest) = overview.members.split_at(overview.notable().len());
+    let mut html = list(notable, "No table needs attention.");
+    if !rest.is_empty() {
+        let others = count(rest.len() as u64, "other table");
+        html += &format!("<details><summary>{others}</summary>{}</details>", list(rest, ""));
+    }
+    let title = format!("Tables ({})", overview.members.len());
+    overview.job.settings().is_family().then(|| panel("wide", &title, &html))
+}
+
+/// A class, and the words for it.
+fn health(status: &Status) -> (&'static str, &'static str) {
+    match status.last_run.as_ref() {
+        _ if status.suspended => ("idle", "suspended"),
+        Some(run) if run.error.is_some() || run.outcome == Outcome::TimedOut => ("bad", "failing"),
+        _ if status.held_count > 0 => ("warn", "files held"),
+        _ if status.stale => ("warn", "stale"),
+        Some(_) => ("good", "healthy"),
+        None => ("idle", "never ran"),
+    }
+}
+
 fn run_row(run: &Run) -> [String; 7] {
     let problem = match (&run.error, run.tally.failures.first()) {
         (Some(error), _) => error.clone(),
@@ -134,39 +180,32 @@ fn run_row(run: &Run) -> [String; 7] {
 }
 
 impl Facts {
-    async fn gather(job: &Job) -> Result<Self> {
-        let (status, runs, sizes, schema) = futures::try_join!(
-            job.status(HeldList::All),
-            job.runs(RUNS_CHARTED),
-            job.file_sizes(),
-            job.schema()
-        )?;
-        Ok(Self { status, triggers: job.triggers(), runs, sizes, schema })
-    }
-
-    /// A class, and the words for it.
-    fn health(&self) -> (&'static str, &'static str) {
-        match self.status.last_run.as_ref() {
-            _ if self.status.suspended => ("idle", "suspended"),
-            Some(run) if run.error.is_some() || run.outcome == Outcome::TimedOut => {
-                ("bad", "failing")
-            }
-            _ if !self.status.held.is_empty() => ("warn", "files held"),
-            _ if self.status.stale => ("warn", "stale"),
-            Some(_) => ("good", "healthy"),
-            None => ("idle", "never ran"),
-        }
+    async fn gather(job: &Job, status: Status) -> Result<Self> {
+        let (runs, sizes, schema) =
+            futures::try_join!(job.runs(RUNS_CHARTED), job.file_sizes(), job.schema())?;
+        Ok(Self {
+            status,
+            triggers: job.triggers(),
+            runs,
+            sizes,
+            schema,
+            family: None,
+            notes: Vec::new(),
+        })
     }
 
     /// The job's summary at the top of the page, which links to its section.
     fn card(&self, now: Time) -> String {
-        let (class, words) = self.health();
+        let (class, words) = health(&self.status);
         let job = escape(&self.status.job);
-        let size = format!(
-            "{} in {}",
-            bytes(self.sizes.iter().sum()),
-            count(self.sizes.len() as u64, "file")
-        );
+        let size = match self.family {
+            Some(_) => "a family of tables".to_owned(),
+            None => format!(
+                "{} in {}",
+                bytes(self.sizes.iter().sum()),
+                count(self.sizes.len() as u64, "file")
+            ),
+        };
         format!(
             "<a class=card href=\"#{job}\"><b>{job}</b><span class=\"badge \
              {class}\">{words}</span><p>Last rows: {}</p><p>{size}</p></a>",
@@ -177,17 +216,26 @@ impl Facts {
     fn section(&self, now: Time) -> String {
         let rows_written = self.over_time(|run| run.tally.rows.written);
         let bytes_read = self.over_time(|run| run.tally.bytes);
-        let panels = [
-            panel("wide", &format!("Runs ({})", self.runs.len()), &timeline(&self.runs)),
-            panel("", "Rows written", &bars(&rows_written, |rows| count(rows, "row"))),
-            panel("", "Bytes read", &bars(&bytes_read, bytes)),
-            panel("", "Data files by size", &bars(&self.by_size(), |files| count(files, "file"))),
-            panel("wide", "Held files", &self.held_files(now)),
-            panel("", "Rescued values", &self.rescued_values()),
-            panel("double", "Schema history", &self.schema_history()),
-            self.rules(),
-            panel("wide", "Latest runs", &self.latest_runs()),
-        ];
+        let runs = panel("wide", &format!("Runs ({})", self.runs.len()), &timeline(&self.runs));
+        let latest = panel("wide", "Latest runs", &self.latest_runs());
+        let panels = match &self.family {
+            Some(tables) => vec![tables.clone(), runs, latest],
+            None => vec![
+                runs,
+                panel("", "Rows written", &bars(&rows_written, |rows| count(rows, "row"))),
+                panel("", "Bytes read", &bars(&bytes_read, bytes)),
+                panel(
+                    "",
+                    "Data files by size",
+                    &bars(&self.by_size(), |files| count(files, "file")),
+                ),
+                panel("wide", "Held files", &self.held_files(now)),
+                panel("", "Rescued values", &self.rescued_values()),
+                panel("double", "Schema history", &self.schema_history()),
+                self.rules(),
+                latest,
+            ],
+        };
 
         let job = escape(&self.status.job);
         format!(
@@ -205,6 +253,7 @@ impl Facts {
             parts.push(format!("next run {}", time(status.next_run)));
         }
         parts.push(format!("{} running, {} queued", status.running.len(), status.queued.len()));
+        parts.extend(self.notes.clone());
         parts.join(" · ")
     }
 

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use lakemark_core::{
     Error, ErrorKind, ReadOptions, Result,
     config::DatabaseSource,
-    ports::{Database, Session, TableShape},
+    ports::{ChangeLog, Database, Session, TableName, TableShape},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -30,10 +30,29 @@ impl Database for Servers {
         options: &ReadOptions,
     ) -> Result<Box<dyn Session>> {
         Ok(if source.url.starts_with("postgres") {
-            Box::new(postgres::Snapshot::open(source, password, options).await?)
+            Box::new(postgres::Snapshot::open(source, password, options, None).await?)
         } else {
             Box::new(mysql::Snapshot::open(source, password, options).await?)
         })
+    }
+
+    async fn tables(
+        &self,
+        source: &DatabaseSource,
+        password: Option<String>,
+    ) -> Result<Vec<TableName>> {
+        match source.url.starts_with("postgres") {
+            true => postgres::tables(source, password.as_deref()).await,
+            false => mysql::tables(source, password.as_deref()).await,
+        }
+    }
+
+    async fn log(
+        &self,
+        source: &DatabaseSource,
+        password: Option<String>,
+    ) -> Result<Box<dyn ChangeLog>> {
+        Ok(Box::new(postgres::Log::connect(source, password).await?))
     }
 }
 

@@ -4,7 +4,7 @@
 use lakemark_core::{
     Error, Result,
     config::{DatabaseSource, Rows, suggest},
-    ports::{RowRange, SortKey, TableShape},
+    ports::{RowRange, SortKey, TableName, TableShape},
 };
 
 const EVERY_ROW: &str = "1 = 1";
@@ -32,8 +32,8 @@ pub(super) fn quoted(name: &str, quote: char) -> String {
 }
 
 /// A table's schema, if it is given, and its name.
-pub(super) fn table_name(table: &str) -> (Option<&str>, &str) {
-    table.split_once('.').map_or((None, table), |(schema, name)| (Some(schema), name))
+pub(super) fn table_name(table: &TableName) -> (Option<&str>, &str) {
+    (table.schema.as_deref(), &table.name)
 }
 
 /// The table or the query, as `FROM` takes it.

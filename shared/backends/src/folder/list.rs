@@ -158,6 +158,12 @@ impl Walk {
     }
 }
 
+/// As `Store::children`.
+pub(super) fn children(folder: &str) -> Result<Vec<String>> {
+    let children = Walk::start(folder, "")?.levels.into_iter().flat_map(|level| level.rest);
+    Ok(children.map(|child| child.location).collect())
+}
+
 /// `None` if `child` is no file. `folder` is the path of its folder without links.
 fn file(child: Child, folder: Option<&Path>) -> Result<Option<Object>> {
     let Child { location, entry, is_link } = child;

@@ -227,6 +227,11 @@ impl Store for FolderStore {
         blocking(move || walks.page(&prefix, &after, page.as_deref())).await
     }
 
+    async fn children(&self, folder: &str) -> Result<Vec<String>> {
+        let folder = folder.to_owned();
+        blocking(move || list::children(&folder)).await
+    }
+
     async fn check(&self, folder: &str) -> Result<()> {
         match fs::metadata(folder.trim_end_matches('/')) {
             Ok(metadata) if metadata.is_dir() => Ok(()),

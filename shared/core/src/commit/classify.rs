@@ -19,6 +19,8 @@ pub(crate) struct BookmarkState {
     pub(crate) revision: Option<u64>,
     /// The latest entry whose batch is published, and which is not held.
     pub(crate) counted: Option<Entry>,
+    /// The place of that batch in the order of commits.
+    pub(crate) sequence: u64,
     /// The bookmark's own entry and its batch, if that is not `counted`.
     latest: Option<(Entry, Batch)>,
 }
@@ -59,6 +61,7 @@ impl BookmarkState {
         let has_record = batch.state.was_published() && entry.held.is_none();
         if has_record && batch.state == State::Published {
             bookmark_state.counted = Some(entry);
+            bookmark_state.sequence = batch.sequence;
             return (bookmark_state, None);
         }
 
@@ -141,7 +144,8 @@ impl Committer {
                 earlier.push((index, entry));
             }
         }
-        for (index, entry) in self.walk_back(keys, earlier, batches).await? {
+        for (index, entry) in self.walk_back(keys, earlier, &mut batches).await? {
+            bookmark_states[index].sequence = batches[&entry.batch].value.sequence;
             bookmark_states[index].counted = Some(entry);
         }
         Ok(bookmark_states)
@@ -154,7 +158,7 @@ impl Committer {
         &self,
         keys: &[&str],
         mut earlier: Vec<(usize, Entry)>,
-        mut batches: BTreeMap<BatchId, Stored<Batch>>,
+        batches: &mut BTreeMap<BatchId, Stored<Batch>>,
     ) -> Result<Vec<(usize, Entry)>> {
         let mut counted = Vec::new();
         while !earlier.is_empty() {

@@ -134,6 +134,8 @@ impl Committer {
         }
         if manifest.source_checkpoint.is_some() {
             head.checkpointed_by = id.to_owned();
+            // A file that another batch has taken for new may be one that no longer counts.
+            head.generation += u64::from(manifest.replaces_all);
         }
         if manifest.files.values().any(|record| record.rows > 0) {
             head.loaded_at = Some(batch.time);

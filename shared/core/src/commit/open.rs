@@ -500,7 +500,7 @@ impl<'a> OpenBatch<'a> {
         let follows =
             self.follows.borrow().clone().filter(|_| manifest.source_checkpoint.is_some());
         let swap = !manifest.removes.is_empty() || manifest.changes_types();
-        let writes_table = swap || !manifest.adds.is_empty();
+        let writes_table = swap || !manifest.adds.is_empty() || manifest.shows_columns;
         self.change(|batch| Batch {
             state: State::Sealed,
             writes_table,

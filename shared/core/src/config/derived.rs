@@ -34,8 +34,32 @@ impl Settings {
         Environment { zone: self.read.time_zone, now, memory_bytes, threads }
     }
 
+    /// Its keys, with variables and defaults filled in. A webhook's path may be its secret.
+    pub fn resolved(&self) -> toml::Table {
+        fn hide_webhooks(keys: &mut toml::Table) {
+            for (key, value) in keys {
+                match value {
+                    toml::Value::String(text) if key == "webhook" => {
+                        let url = url::Url::parse(text).ok().filter(url::Url::has_host);
+                        if let Some(url) = url {
+                            *text = format!("{}/…", url.origin().ascii_serialization());
+                        }
+                    }
+                    toml::Value::Table(keys) => hide_webhooks(keys),
+                    toml::Value::Array(items) => {
+                        items.iter_mut().filter_map(|it| it.as_table_mut()).for_each(hide_webhooks)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let mut keys = toml::Table::clone(&self.keys);
+        hide_webhooks(&mut keys);
+        keys
+    }
+
     pub fn has_table(&self) -> bool {
-        !matches!(self.source, Source::Nothing)
+        !matches!(self.source, Source::Nothing | Source::Family(_))
     }
 
     pub(crate) fn file_source(&self) -> Result<&FileSource> {
@@ -132,4 +156,8 @@ pub(crate) fn is_dms_full_load(location: &str) -> bool {
     let name = location.rsplit('/').next().unwrap_or_default();
     let is_numbered = |rest: &str| rest.starts_with(|c: char| c.is_ascii_hexdigit());
     name.starts_with("LOAD") || name.rsplit_once("_LOAD").is_some_and(|(_, rest)| is_numbered(rest))
+}
+
+pub(crate) fn is_hidden_folder(name: &str) -> bool {
+    (name.starts_with(['.', '_']) && !name.contains('=')) || name.ends_with(".lakemark")
 }

@@ -6,9 +6,12 @@ use lakemark_formats::{BadRecords, Encodings, Format, Glob, NewColumns};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{
-    Between, Charset, Column, DateFormat, Instant, Mark, Period, SecretRef, Size, Text, TimeFormat,
-    Zone,
+use super::{
+    TablePattern,
+    values::{
+        Between, Charset, Column, DateFormat, Instant, Mark, Period, SecretRef, Size, Text,
+        TimeFormat, Zone,
+    },
 };
 use crate::model::{EventKind, PathPattern, Schedule};
 
@@ -24,6 +27,14 @@ pub(crate) struct File {
     /// Folders that stand in for S3 buckets, by bucket name.
     #[serde(default)]
     pub(crate) local_buckets: BTreeMap<String, String>,
+    /// Values for `${name}` in any string. `--var name=VALUE` and `LAKEMARK_VAR_NAME` take their place.
+    #[serde(default)]
+    #[expect(dead_code, reason = "they are filled in before the rest is read")]
+    vars: BTreeMap<String, String>,
+    /// Keys for every job to which they apply, unless it sets them itself.
+    #[serde(default)]
+    #[expect(dead_code, reason = "they are checked here, and merged as they are written")]
+    defaults: JobFile,
     /// The jobs, by name.
     #[serde(default)]
     pub(crate) jobs: BTreeMap<String, JobFile>,
@@ -33,9 +44,9 @@ pub(crate) struct File {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a job, as a table under [jobs.NAME]")]
 pub(crate) struct JobFile {
-    /// A folder, an `s3://` prefix, a `postgres://` or `mysql://` URL, or `table:` before a job's name or a Delta table's location.
+    /// A folder, an `s3://` prefix, a `postgres://` or `mysql://` URL, or `table:` before a job's name or a Delta table's location. With `{table}` in a folder or prefix, each folder there is a job of its own.
     pub(crate) source: Option<String>,
-    /// The table's folder or `s3://` prefix.
+    /// The table's folder or `s3://` prefix. A family's has `{table}` in it, and may have `{schema}`.
     pub(crate) target: Option<String>,
     /// Where manifests, quarantine and staging go. Default: `<target>.lakemark/`.
     pub(crate) work_folder: Option<String>,
@@ -43,7 +54,7 @@ pub(crate) struct JobFile {
     pub(crate) table_format: TableFormat,
     /// What a scan does with the bookmark. Default: `enable`.
     pub(crate) bookmark: BookmarkMode,
-    /// What new rows do to those already there. Default: `append`.
+    /// What new rows do to those already there. Default: `append`, and `upsert` for `capture = "log"`.
     pub(crate) write_mode: WriteMode,
     /// What becomes of a loaded file that has new content. Default: `append`.
     pub(crate) on_overwrite: OnOverwrite,
@@ -172,6 +183,18 @@ pub(crate) struct JobFile {
     pub(crate) table: Option<String>,
     /// A query to read in place of `table`.
     pub(crate) query: Option<String>,
+    /// Globs such as `public.*`: each table of the database that matches one is a job of its own. For a source with `{table}`, the folders to load.
+    pub(crate) tables: Vec<Text<TablePattern>>,
+    /// Globs for the tables to leave out of a family.
+    pub(crate) exclude_tables: Vec<Text<TablePattern>>,
+    /// Other keys for single tables of a family, by `table` or `schema.table`.
+    pub(crate) overrides: BTreeMap<String, JobFile>,
+    /// Within `overrides`: what `{table}` stands for in the table's job name, target and Glue table.
+    pub(crate) table_alias: Option<String>,
+    /// How a database's changes are found: by `bookmark_keys`, or in PostgreSQL's log. Default: `cursor`.
+    pub(crate) capture: Capture,
+    /// The publication that has the tables, for `capture = "log"`. Default: `lakemark`.
+    pub(crate) publication: Option<String>,
     /// The database password: `env:NAME` or `secretsmanager:ID`.
     pub(crate) password: Option<Text<SecretRef>>,
     /// How the database connection is protected. Default: `verify`.
@@ -401,4 +424,12 @@ pub(crate) enum When {
     #[default]
     Any,
     All,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Capture {
+    #[default]
+    Cursor,
+    Log,
 }

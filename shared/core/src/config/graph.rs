@@ -1,12 +1,17 @@
 //! Which jobs read or wait for the tables of which.
 
-use super::Settings;
+use super::{Settings, Upstream};
 
 impl Settings {
     /// Whether it reads the table of `other`, or waits for it.
     pub fn depends_on(&self, other: &Self) -> bool {
         let awaited = self.triggers.on_update.iter().flat_map(|update| &update.tables);
-        awaited.chain(self.inputs()).any(|table| table.data_root == other.target)
+        let is_of_member = |table: &Upstream| {
+            let own = table.name.strip_prefix(&other.name);
+            other.is_family() && own.is_some_and(|own| own.starts_with('.'))
+        };
+        let mut tables = awaited.chain(self.inputs());
+        tables.any(|table| table.data_root == other.target || is_of_member(table))
     }
 }
 

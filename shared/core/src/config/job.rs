@@ -1,40 +1,91 @@
 //! Turning a job as it is written into its settings.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use lakemark_formats::same_name;
+use serde::Deserialize;
+use toml::Table;
 
 use super::{
-    Fault, JobFile, OnOverwrite, OnUpstreamRemoval, Surroundings, WriteMode, check_apart,
+    Fault, OnOverwrite, OnUpstreamRemoval, Resolved, Surroundings, WriteMode, check_apart,
     file::CompactionFile,
     reading::{self, Reading},
-    require,
+    relevance, require,
     settings::{Compaction, Settings, Source},
     sql, triggers,
     values::{DAY, MINUTE, period_or},
 };
+use crate::Error;
 
 const DEFAULT_FILE_BYTES: u64 = 128_000_000;
 const MAX_FILE_BYTES: u64 = 4 << 30;
 const DEFAULT_MIN_FILES: usize = 8;
 
 /// What a job is read against: the rest of its config, and that config's surroundings.
-pub(super) struct Reader<'a> {
-    pub(super) around: &'a Surroundings<'a>,
-    pub(super) state: &'a str,
-    pub(super) jobs: &'a BTreeMap<String, JobFile>,
+pub(super) struct Reader {
+    pub(super) around: Surroundings,
+    pub(super) state: String,
+    pub(super) defaults: Table,
+    /// Each job's own keys.
+    pub(super) written: BTreeMap<String, Table>,
+    pub(super) jobs: BTreeMap<String, Resolved>,
 }
 
-impl Reader<'_> {
-    pub(super) fn settings(&self, name: &str, job: &JobFile) -> Result<Settings, Fault> {
+/// The parts of a config that are merged key by key.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Keys {
+    defaults: Table,
+    jobs: BTreeMap<String, Table>,
+}
+
+impl Reader {
+    /// Every key has been checked by itself.
+    pub(super) fn new(around: Surroundings, state: String, keys: Keys) -> crate::Result<Self> {
+        let Keys { defaults, jobs: written } = keys;
+        let mut jobs = BTreeMap::new();
+        for (name, own) in &written {
+            jobs.insert(name.clone(), Resolved::of(&defaults, own).map_err(Error::bug)?);
+        }
+        Ok(Self { around, state, defaults, written, jobs })
+    }
+
+    /// The job or the family that the config has under `name`.
+    pub(super) fn job(self: &Arc<Self>, name: &str) -> Result<Settings, Fault> {
         let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
         require(
             is_plain && (1..=64).contains(&name.len()),
             "",
             "a job's name has up to 64 ASCII letters, digits, `_`, `-` and `.`",
         )?;
+        require(
+            self.member_named(name).is_none(),
+            "",
+            "its name starts with a family's and a dot, as those of that family's members do; \
+             choose another",
+        )?;
+        let resolved = &self.jobs[name];
+        require(
+            resolved.whole.table_alias.is_none(),
+            "table_alias",
+            "`table_alias` belongs within an entry of `overrides`",
+        )?;
+        if resolved.whole.is_family() {
+            return self.family(name);
+        }
+        let settings = self.settings(name, resolved)?;
+        if settings.target.contains("{table}") {
+            tracing::warn!(
+                "job {name:?}: `{{table}}` in its target is only text, since it has neither `tables` \
+                 nor `{{table}}` in its source"
+            );
+        }
+        relevance::check(resolved, &settings).map(|()| settings)
+    }
 
-        let source = self.source(job)?;
+    pub(super) fn settings(&self, name: &str, resolved: &Resolved) -> Result<Settings, Fault> {
+        let job = &resolved.whole;
+        let source = self.source(name, job)?;
         let (target, work_folder) = match (&source, &job.target) {
             (Source::Nothing, None) => Default::default(),
             (Source::Nothing, Some(_)) => {
@@ -45,7 +96,7 @@ impl Reader<'_> {
         let lease = period_or(&job.lease, MINUTE);
         require(lease >= Duration::from_millis(100), "lease", "`lease` must be at least 100ms")?;
         let Reading { options, shaping, changes, partition_by } =
-            reading::read(job, self.around, self.sql(job)?)?;
+            reading::read(job, &self.around, self.sql(job)?)?;
         let inputs = shaping.sql.iter().flat_map(|sql| sql.tables.clone()).collect();
 
         let settings = Settings {
@@ -77,6 +128,8 @@ impl Reader<'_> {
             shaping,
             changes,
             compaction: compaction(&job.compaction),
+            family: None,
+            keys: Arc::new(resolved.keys.clone()),
         };
         self.check_places(&settings)?;
         check_writing(&settings)?;

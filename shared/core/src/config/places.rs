@@ -2,7 +2,7 @@
 
 use super::{Fault, JobFile, Settings, TableFormat, default_work_folder, job::Reader, require};
 
-impl Reader<'_> {
+impl Reader {
     /// The job's target and its work folder.
     pub(super) fn places(&self, job: &JobFile) -> Result<(String, String), Fault> {
         let written = job.target.as_deref().ok_or(("", "it needs a `target`".to_owned()))?;
@@ -54,7 +54,7 @@ pub(crate) fn check_folder(written: &str) -> Result<(), String> {
     }
 }
 
-fn overlap(a: &str, b: &str) -> bool {
+pub(super) fn overlap(a: &str, b: &str) -> bool {
     a.starts_with(b) || b.starts_with(a)
 }
 

@@ -32,13 +32,14 @@ impl Preset {
     }
 }
 
-/// The job `name` of the `config`, where it is as `written`, on top of its preset's `options`.
-pub(super) fn apply(
-    options: &str,
-    config: &str,
-    (name, written): (&str, &JobFile),
-) -> Result<JobFile, toml::de::Error> {
-    let mut job: Table = options.parse()?;
+/// Whether a preset with these `options` has a value for `key` that a job's would replace, and not
+/// add to.
+pub(super) fn decides(options: &Table, key: &str) -> bool {
+    options.contains_key(key) && !["columns", "exclude", "filter"].contains(&key)
+}
+
+/// A job's `keys`, which read as `written`, on top of its preset's options.
+pub(super) fn apply(mut job: Table, keys: &Table, written: &JobFile) -> Table {
     job.remove(KNOWN_BY);
     if let Some(Value::Table(columns)) = job.get_mut("columns") {
         columns.retain(|column, _| is_left_to_preset(column, written));
@@ -50,8 +51,7 @@ pub(super) fn apply(
         None => {}
     }
 
-    let config: Table = config.parse()?;
-    for (key, own) in config["jobs"][name].as_table().into_iter().flatten() {
+    for (key, own) in keys {
         match (key.as_str(), job.get_mut(key), own.clone()) {
             ("columns", Some(Value::Table(all)), Value::Table(own)) => all.extend(own),
             ("exclude", Some(Value::Array(all)), Value::Array(own)) if !own.is_empty() => {
@@ -63,7 +63,7 @@ pub(super) fn apply(
             (.., own) => drop(job.insert(key.clone(), own)),
         }
     }
-    job.try_into()
+    job
 }
 
 /// A declared column is kept whatever `select` says, so the preset declares only what is wanted.
@@ -84,8 +84,9 @@ mod tests {
     #[test]
     fn every_preset_is_a_job_that_can_be_recognised() {
         for (preset, name, options) in ALL {
-            let config = format!("[jobs.a]\npreset = {name:?}");
-            let job = apply(options, &config, ("a", &JobFile::default())).unwrap();
+            let keys = Table::from_iter([("preset".to_owned(), name.into())]);
+            let job = apply(options.parse().unwrap(), &keys, &JobFile::default());
+            let job: JobFile = job.try_into().unwrap();
             assert_eq!(job.preset, Some(preset));
         }
         assert_eq!(known_presets().count(), ALL.len());

@@ -11,7 +11,7 @@ use super::{
     Fault, JobFile, Surroundings, WriteMode,
     column::declared,
     file::Preset,
-    require,
+    log, require,
     settings::{Changes, Rule, Shaping, Sql},
     values::{Mark, Text},
 };
@@ -44,7 +44,7 @@ pub(super) fn read(
         ..Shaping::default()
     };
     add_hashing(job, &mut options, &mut shaping)?;
-    add_transforms(job, around.transforms, &mut options, &mut shaping)?;
+    add_transforms(job, &around.transforms, &mut options, &mut shaping)?;
 
     // A query stands between the source's columns and the table's, so each has its own options.
     let mut of_result = sql.as_ref().map(|_| ReadOptions {
@@ -60,6 +60,7 @@ pub(super) fn read(
     let keys = [&partition_by, &job.primary_key].into_iter().flatten().chain(&job.order_by);
     of_table.keys = keys.cloned().chain(date_parts).collect();
     add_dms(job, &mut options, &mut changes)?;
+    log::declare_columns(job, &mut options);
     check_names(job, &options)?;
 
     let of_table = of_result.as_ref().unwrap_or(&options);
@@ -332,7 +333,11 @@ fn add_dms(job: &JobFile, options: &mut ReadOptions, changes: &mut Changes) -> R
 }
 
 /// Declares a column that another option mentions, unless the config has.
-fn imply<'a>(options: &'a mut ReadOptions, name: &str, ty: Option<Type>) -> &'a mut Declared {
+pub(super) fn imply<'a>(
+    options: &'a mut ReadOptions,
+    name: &str,
+    ty: Option<Type>,
+) -> &'a mut Declared {
     let known = options.columns.iter().position(|declared| same_name(&declared.name, name));
     let index = known.unwrap_or(options.columns.len());
     if known.is_none() {
@@ -349,7 +354,7 @@ fn imply<'a>(options: &'a mut ReadOptions, name: &str, ty: Option<Type>) -> &'a 
 
 fn options(job: &JobFile) -> Result<ReadOptions, Fault> {
     let defaults = ReadOptions::default();
-    let is_database = job.table.is_some() || job.query.is_some();
+    let is_database = job.is_of_database();
     let max_rescued =
         job.max_rescued.unwrap_or(if is_database { 1.0 } else { defaults.max_rescued });
     require(
@@ -399,7 +404,7 @@ fn options(job: &JobFile) -> Result<ReadOptions, Fault> {
     if job.preset == Some(Preset::RedshiftUnload) && job.null_values.is_empty() {
         options.null_values.push("\\N".to_owned());
     }
-    if job.source.as_ref().is_some_and(|source| source.starts_with("table:")) {
+    if job.is_of_table() {
         // This job writes its own lineage, but what upstream rescued is data.
         options
             .drop

@@ -3,8 +3,9 @@
 use lakemark_formats::{BadRecords, Format, NewColumns, Type};
 
 use super::{
-    BookmarkMode, Fault, JobFile, OnDuplicate, OnOverwrite, OnUpstreamRemoval, Settings, Source,
+    BookmarkMode, Fault, JobFile, OnDuplicate, OnOverwrite, OnUpstreamRemoval, Resolved, Settings,
     Tls, WriteMode,
+    file::{Capture, Preset},
 };
 
 /// An option's name, and whether the job sets it.
@@ -22,11 +23,8 @@ struct Group {
 }
 
 /// Refuses the options whose neglect would give a wrong table, and warns of the others.
-pub(super) fn check(job: &JobFile, settings: &Settings) -> Result<(), Fault> {
-    let groups =
-        [of_files, of_databases, of_upstream_tables, of_hashing, of_dms, of_sources, of_queries];
-    let groups = groups.map(|group| group(job, settings)).into_iter();
-    for Group { is_honoured, needs, refused, idle } in groups.chain(of_formats(job, settings)) {
+pub(super) fn check(job: &Resolved, settings: &Settings) -> Result<(), Fault> {
+    for Group { is_honoured, needs, refused, idle } in groups(&job.written, &job.whole) {
         if is_honoured {
             continue;
         }
@@ -55,9 +53,47 @@ pub(super) fn check(job: &JobFile, settings: &Settings) -> Result<(), Fault> {
     Ok(())
 }
 
-fn of_files(job: &JobFile, settings: &Settings) -> Group {
+/// The keys that `job` does not take from `[defaults]`, as they do not go with its others.
+pub(super) fn inapplicable(job: &JobFile) -> Vec<&'static str> {
+    let unhonoured = groups(job, job).filter(|group| !group.is_honoured);
+    let keys = unhonoured.flat_map(|group| [group.refused, group.idle]).flatten();
+    let upserts = job.write_mode == WriteMode::Upsert;
+    let others: [(bool, &[&str]); 10] = [
+        (job.is_of_files() && job.preset.and_then(Preset::options).is_none(), &["format"]),
+        (job.is_of_files(), &["preset", "on_arrival"]),
+        (job.is_of_database(), &["table", "query", "tables"]),
+        (job.table.is_none() && job.query.is_none(), &["tables"]),
+        (job.hash_field.is_some(), &["hash_partitions"]),
+        (upserts, &["primary_key", "order_by", "delete_when"]),
+        (job.write_mode == WriteMode::Append, &["on_overwrite"]),
+        (!job.write_mode.overwrites(), &["max_files", "max_bytes"]),
+        (job.path_pattern.is_some(), &["look_back"]),
+        (job.source.is_some() || job.sql.is_some(), &["target", "glue_table", "expect"]),
+    ];
+    let others = others.into_iter().filter(|(applies, _)| !applies).flat_map(|(_, keys)| keys);
+    keys.map(|(key, _)| key).chain(others.copied()).collect()
+}
+
+/// `job` says which keys are set, and `whole`, which has its preset's too, what kind of job it is.
+fn groups(job: &JobFile, whole: &JobFile) -> impl Iterator<Item = Group> + use<> {
+    let groups = [
+        of_files,
+        of_databases,
+        of_cursors,
+        of_logs,
+        of_families,
+        of_upstream_tables,
+        of_hashing,
+        of_dms,
+        of_sources,
+        of_queries,
+    ];
+    groups.map(|group| group(job, whole)).into_iter().chain(of_formats(job, whole))
+}
+
+fn of_files(job: &JobFile, whole: &JobFile) -> Group {
     Group {
-        is_honoured: settings.files().is_some(),
+        is_honoured: whole.is_of_files(),
         needs: "a source of files",
         refused: vec![
             ("include", !job.include.is_empty()),
@@ -83,11 +119,11 @@ fn of_files(job: &JobFile, settings: &Settings) -> Group {
 }
 
 /// A job that detects formats may meet any, so only one that cannot is checked.
-fn of_formats(job: &JobFile, settings: &Settings) -> [Group; 7] {
+fn of_formats(job: &JobFile, whole: &JobFile) -> [Group; 7] {
     use Format::{Csv, Json, Log, Workbook, Xml};
     let group = |formats: &[Format], needs, refused| {
-        let may_meet = settings.read.format.is_none_or(|format| formats.contains(&format));
-        Group { is_honoured: settings.files().is_some() && may_meet, needs, refused, idle: vec![] }
+        let may_meet = whole.format.is_none_or(|format| formats.contains(&format));
+        Group { is_honoured: whole.is_of_files() && may_meet, needs, refused, idle: vec![] }
     };
     let of_rows = vec![
         ("skip_rows", job.skip_rows.is_some_and(|rows| rows > 0)),
@@ -117,21 +153,22 @@ fn of_formats(job: &JobFile, settings: &Settings) -> [Group; 7] {
     ]
 }
 
-fn of_dms(job: &JobFile, settings: &Settings) -> Group {
+fn of_dms(job: &JobFile, whole: &JobFile) -> Group {
     Group {
-        is_honoured: settings.changes.dms_full_load.is_some(),
+        is_honoured: whole.preset == Some(Preset::Dms),
         needs: "`preset = \"dms\"`",
         refused: Vec::new(),
         idle: vec![("op_in_full_load", job.op_in_full_load)],
     }
 }
 
-fn of_databases(job: &JobFile, settings: &Settings) -> Group {
+fn of_databases(job: &JobFile, whole: &JobFile) -> Group {
     Group {
-        is_honoured: matches!(settings.source, Source::Database(_)),
+        is_honoured: whole.is_of_database(),
         needs: "a postgres:// or mysql:// source",
         refused: vec![
             ("bookmark_keys", !job.bookmark_keys.is_empty()),
+            ("capture", job.capture != Capture::default()),
             // It is easily taken for `hash`, which would leave the column in the clear.
             ("hash_field", job.hash_field.is_some()),
         ],
@@ -147,9 +184,48 @@ fn of_databases(job: &JobFile, settings: &Settings) -> Group {
     }
 }
 
-fn of_upstream_tables(job: &JobFile, settings: &Settings) -> Group {
+/// A log has its own order, and the catalog has its keys.
+fn of_cursors(job: &JobFile, whole: &JobFile) -> Group {
     Group {
-        is_honoured: settings.upstream().is_some(),
+        is_honoured: !whole.captures_log(),
+        needs: "`capture = \"cursor\"`",
+        refused: vec![
+            ("bookmark_keys", !job.bookmark_keys.is_empty()),
+            ("primary_key", !job.primary_key.is_empty()),
+            ("order_by", job.order_by.is_some()),
+            ("delete_when", job.delete_when.is_some()),
+        ],
+        idle: vec![
+            ("overlap", job.overlap.is_some()),
+            ("overlap_rows", job.overlap_rows.is_some()),
+        ],
+    }
+}
+
+fn of_logs(job: &JobFile, whole: &JobFile) -> Group {
+    Group {
+        is_honoured: whole.captures_log(),
+        needs: "`capture = \"log\"`",
+        refused: vec![("publication", job.publication.is_some())],
+        idle: Vec::new(),
+    }
+}
+
+fn of_families(job: &JobFile, whole: &JobFile) -> Group {
+    Group {
+        is_honoured: whole.is_family(),
+        needs: "`tables`, or `{table}` in `source`",
+        refused: vec![
+            ("exclude_tables", !job.exclude_tables.is_empty()),
+            ("overrides", !job.overrides.is_empty()),
+        ],
+        idle: Vec::new(),
+    }
+}
+
+fn of_upstream_tables(job: &JobFile, whole: &JobFile) -> Group {
+    Group {
+        is_honoured: whole.is_of_table(),
         needs: "a `table:` source",
         refused: Vec::new(),
         idle: vec![(
@@ -160,9 +236,9 @@ fn of_upstream_tables(job: &JobFile, settings: &Settings) -> Group {
 }
 
 /// A derived table has only its query to say what its rows are.
-fn of_sources(job: &JobFile, settings: &Settings) -> Group {
+fn of_sources(job: &JobFile, whole: &JobFile) -> Group {
     Group {
-        is_honoured: !settings.is_derived(),
+        is_honoured: whole.source.is_some() || whole.sql.is_none(),
         needs: "a `source`",
         refused: vec![
             ("write_mode", !matches!(job.write_mode, WriteMode::Append | WriteMode::Overwrite)),
@@ -192,7 +268,7 @@ fn of_sources(job: &JobFile, settings: &Settings) -> Group {
     }
 }
 
-fn of_queries(job: &JobFile, _: &Settings) -> Group {
+fn of_queries(job: &JobFile, _: &JobFile) -> Group {
     Group {
         is_honoured: job.sql.is_some(),
         needs: "`sql`",
@@ -201,7 +277,7 @@ fn of_queries(job: &JobFile, _: &Settings) -> Group {
     }
 }
 
-fn of_hashing(job: &JobFile, _: &Settings) -> Group {
+fn of_hashing(job: &JobFile, _: &JobFile) -> Group {
     Group {
         is_honoured: !job.hash.is_empty(),
         needs: "columns under `hash`",

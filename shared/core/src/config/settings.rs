@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use lakemark_formats::{Encodings, ReadOptions};
 
 use super::{
-    BookmarkMode, Glob, OnDuplicate, OnOverwrite, OnUpstreamRemoval, RuleAction, SecretRef,
+    BookmarkMode, Family, Glob, OnDuplicate, OnOverwrite, OnUpstreamRemoval, RuleAction, SecretRef,
     TableFormat, Tls, When, WriteMode,
 };
 use crate::model::{
-    DatePart, EventKind, PathPattern, Schedule, Time, Transform,
+    DatePart, EventKind, PathPattern, Schedule, TableName, Time, Transform,
     sql::{Condition, Query},
 };
 
@@ -38,6 +38,10 @@ pub struct Settings {
     pub(crate) runs: RunLimits,
     pub(crate) notify: Vec<Subscription>,
     pub(crate) compaction: Compaction,
+    /// The name of the family that it is a member of.
+    pub(crate) family: Option<String>,
+    /// As they are written, with variables and defaults filled in.
+    pub(crate) keys: Arc<toml::Table>,
 }
 
 /// Where a job's rows come from.
@@ -48,6 +52,8 @@ pub(crate) enum Source {
     Table(Upstream, OnUpstreamRemoval),
     /// The job's table is derived from others by its query.
     Query,
+    /// The job has no table of its own, but a member for each table of its source.
+    Family(Arc<Family>),
     /// The job only has a trigger and notifications.
     Nothing,
 }
@@ -92,16 +98,28 @@ pub struct DatabaseSource {
     pub parallel: Option<(String, u8)>,
     /// Rows that row-level security hides from the user are meant to be left out.
     pub allow_row_security: bool,
+    /// `None` if changes are found by a cursor.
+    pub log: Option<LogSource>,
     pub(crate) password: Option<SecretRef>,
     pub(crate) bookmark_keys: Vec<String>,
     pub(crate) overlap: Duration,
     pub(crate) overlap_rows: u64,
 }
 
+/// How a database's log is read.
+#[derive(Clone, Debug)]
+pub struct LogSource {
+    pub publication: String,
+    /// The job or family whose ledger has the slot.
+    pub(crate) owner: String,
+    /// The name for its slot, if it has none yet.
+    pub(crate) new_slot: String,
+}
+
 /// What is read from a database.
 #[derive(Clone, Debug)]
 pub enum Rows {
-    Table(String),
+    Table(TableName),
     Query(String),
 }
 
@@ -242,7 +260,8 @@ pub(crate) struct Compaction {
 impl Settings {
     /// The folder or prefix that the job loads files from, if it does.
     pub fn source_folder(&self) -> Option<&str> {
-        self.files().map(|files| files.root.as_str())
+        let of_family = || Some(&self.as_family()?.folders()?.root);
+        self.files().map(|files| &files.root).or_else(of_family).map(String::as_str)
     }
 
     pub fn target(&self) -> Option<&str> {
@@ -258,6 +277,55 @@ impl Settings {
             Source::Files(files) => Some(files),
             _ => None,
         }
+    }
+
+    pub(crate) fn as_family(&self) -> Option<&Arc<Family>> {
+        if let Source::Family(family) = &self.source { Some(family) } else { None }
+    }
+
+    pub fn is_family(&self) -> bool {
+        self.as_family().is_some()
+    }
+
+    /// The name of the family that it is a member of.
+    pub fn family(&self) -> Option<&str> {
+        self.family.as_deref()
+    }
+
+    /// The database that it reads, or that its members do.
+    pub(crate) fn database(&self) -> Option<&DatabaseSource> {
+        match &self.source {
+            Source::Database(source) => Some(source),
+            _ => self.as_family()?.database(),
+        }
+    }
+
+    pub fn log(&self) -> Option<&LogSource> {
+        self.database()?.log.as_ref()
+    }
+
+    /// Whether it is the job or the family that a replication slot belongs to.
+    pub fn has_slot(&self) -> bool {
+        self.log().is_some_and(|log| log.owner == self.name)
+    }
+
+    /// Whether its table is meant to have the rows that its database's table has now. A job of one
+    /// table that only appends may be an archive of rows that the database has let go.
+    pub(crate) fn is_mirror(&self) -> bool {
+        let Source::Database(source) = &self.source else { return false };
+        let is_by_key =
+            self.family.is_some() && source.log.is_none() && source.bookmark_keys.is_empty();
+        let is_plain = self.shaping.sql.is_none() && self.shaping.transforms.is_empty();
+        matches!(source.rows, Rows::Table(_))
+            && is_plain
+            && self.bookmark == BookmarkMode::Enable
+            && (self.write_mode == WriteMode::Upsert
+                || is_by_key && self.write_mode == WriteMode::Append)
+    }
+
+    /// Whether it keeps the current rows of a table, by applying that table's log.
+    pub(crate) fn mirrors_log(&self) -> bool {
+        self.log().is_some() && self.write_mode == WriteMode::Upsert
     }
 
     pub(crate) fn upstream(&self) -> Option<&Upstream> {
@@ -338,4 +406,12 @@ pub(super) fn log_root(format: TableFormat, target: &str, work_folder: &str) -> 
 
 pub(crate) fn default_work_folder(target: &str) -> String {
     format!("{}.lakemark/", target.trim_end_matches('/'))
+}
+
+impl DatabaseSource {
+    /// The schema of the tables that are named without one.
+    pub(crate) fn default_schema(&self) -> &str {
+        let database = self.url.rsplit('/').next().unwrap_or_default();
+        if self.url.starts_with("postgres") { "public" } else { database }
+    }
 }

@@ -11,19 +11,36 @@ use super::{
     suggest,
     values::{MINUTE, period_or},
 };
+use crate::model::TableName;
 
 const DATABASE_SCHEMES: [&str; 4] = ["postgres://", "postgresql://", "mysql://", "mariadb://"];
 const DEFAULT_HASH_PARTITIONS: u8 = 4;
 const MAX_HASH_PARTITIONS: u8 = 32;
 const DEFAULT_OVERLAP_ROWS: u64 = 500_000;
 
-impl Reader<'_> {
-    pub(super) fn source(&self, job: &JobFile) -> Result<Source, Fault> {
+impl JobFile {
+    pub(super) fn is_of_database(&self) -> bool {
+        let is_url = |url: &String| DATABASE_SCHEMES.iter().any(|scheme| url.starts_with(scheme));
+        self.source.as_ref().is_some_and(is_url)
+    }
+
+    pub(super) fn is_of_table(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.starts_with("table:"))
+    }
+
+    pub(super) fn is_of_files(&self) -> bool {
+        self.source.is_some() && !self.is_of_database() && !self.is_of_table()
+    }
+}
+
+impl Reader {
+    /// `name` is that of the job's entry in the config.
+    pub(super) fn source(&self, name: &str, job: &JobFile) -> Result<Source, Fault> {
         let Some(written) = job.source.as_deref() else {
             return Ok(if job.sql.is_some() { Source::Query } else { Source::Nothing });
         };
-        if DATABASE_SCHEMES.iter().any(|scheme| written.starts_with(scheme)) {
-            return Ok(Source::Database(Box::new(self.database(written, job)?)));
+        if job.is_of_database() {
+            return Ok(Source::Database(Box::new(self.database(name, written, job)?)));
         }
         require(
             job.table.is_none() && job.query.is_none(),
@@ -68,23 +85,23 @@ impl Reader<'_> {
     }
 
     /// The folder that holds the state, with its last slash. Empty if there is none, or it is `/`.
-    fn home(&self) -> String {
-        let home = Path::new(self.state)
+    pub(super) fn home(&self) -> String {
+        let home = Path::new(&self.state)
             .parent()
             .and_then(Path::to_str)
             .filter(|home| home.starts_with('/') && *home != "/");
         home.map(|home| format!("{home}/")).unwrap_or_default()
     }
 
-    fn database(&self, url: &str, job: &JobFile) -> Result<DatabaseSource, Fault> {
+    fn database(&self, name: &str, url: &str, job: &JobFile) -> Result<DatabaseSource, Fault> {
         check_database_url(url)?;
         let rows = match (&job.table, &job.query) {
-            (Some(table), None) => Rows::Table(table.clone()),
+            (Some(table), None) => Rows::Table(TableName::parse(table)),
             (None, Some(query)) => Rows::Query(query.trim().trim_end_matches(';').to_owned()),
             _ => {
                 return Err((
                     "source",
-                    "a database source needs one of `table` and `query`".into(),
+                    "a database source needs one of `table`, `tables` and `query`".into(),
                 ));
             }
         };
@@ -100,7 +117,8 @@ impl Reader<'_> {
             url: url.to_owned(),
             rows,
             tls: job.tls,
-            tls_ca: job.tls_ca.as_deref().map(self.around.absolute),
+            tls_ca: job.tls_ca.as_deref().map(&self.around.absolute),
+            log: self.log(name, job)?,
             parallel: job.hash_field.clone().map(|field| (field, partitions)),
             allow_row_security: job.allow_row_security,
             password: job.password.clone().map(|secret| secret.0),
@@ -116,12 +134,16 @@ impl Reader<'_> {
             let root = self.around.folder(name)?;
             return Ok(Upstream { name: name.to_owned(), log_root: root.clone(), data_root: root });
         }
-        let Some(job) = self.jobs.get(name) else {
+        let member = self.member_named(name).transpose().map_err(|(_, message)| message)?;
+        let Some(job) = self.jobs.get(name).map(|job| &job.whole).or(member.as_ref()) else {
             let nearest = suggest(name, self.jobs.keys().map(String::as_str));
             return Err(format!(
                 "there is no job {name:?} (a table's location has a `/` in it){nearest}"
             ));
         };
+        if job.is_family() {
+            return Err(format!("{name:?} is a family; name one of its tables, as {name}.TABLE"));
+        }
         let (target, work_folder) =
             self.places(job).map_err(|_| format!("job {name:?} has no usable `target`"))?;
         Ok(Upstream {

@@ -10,7 +10,7 @@ use crate::model::sql::SOURCE;
 const DEFAULT_MEMORY_BYTES: u64 = 256_000_000;
 const MIN_MEMORY_BYTES: u64 = 1_000_000;
 
-impl Reader<'_> {
+impl Reader {
     /// Its `options` are left for the caller to fill in.
     pub(super) fn sql(&self, job: &JobFile) -> Result<Option<Sql>, Fault> {
         let Some(text) = &job.sql else { return Ok(None) };
@@ -20,7 +20,9 @@ impl Reader<'_> {
         let has_source = job.source.is_some();
         let mut tables = Vec::new();
         for name in query.tables().iter().filter(|name| !has_source || *name != SOURCE) {
-            let job = job_named(name, self.jobs.keys().map(String::as_str)).map_err(refuse)?;
+            let member = self.member_named(name).map(|_| name.as_str());
+            let jobs = self.jobs.keys().map(String::as_str).chain(member);
+            let job = job_named(name, jobs).map_err(refuse)?;
             tables.push(self.upstream(job).map_err(refuse)?);
         }
         if has_source {

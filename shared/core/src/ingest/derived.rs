@@ -129,7 +129,7 @@ impl CursorSource for Derived<'_> {
         let whole = self.plan(&views)?;
         let schema = Arc::new(self.fitter.schema(&Schema::default(), &whole.schema())?);
         if let [(index, Change::Files(files))] = &changed[..]
-            && has_same_columns(&schema, &start.basis.schema)
+            && schema.has_same_columns(&start.basis.schema)
             && let Some(replaced) = self.narrow(&*whole, &inputs[*index], files, &mut views[*index])
         {
             return Ok(Some(Computation { query: self.plan(&views)?, schema, replaced, cursor }));
@@ -150,7 +150,7 @@ impl CursorSource for Derived<'_> {
         let cursor = serde_json::to_value(cursor).map_err(Error::bug)?;
         manifest.source_checkpoint =
             Some(SourceCheckpoint { cursor, ..SourceCheckpoint::default() });
-        if !has_same_columns(&schema, &start.basis.schema) {
+        if !schema.has_same_columns(&start.basis.schema) {
             self.check_partitions(&schema, start).await?;
             manifest.schema = Some(Schema::clone(&schema));
         }
@@ -249,12 +249,6 @@ impl Derived<'_> {
                 .await?;
         }
     }
-}
-
-/// In any order, and but for columns that have no type.
-fn has_same_columns(ours: &Schema, theirs: &Schema) -> bool {
-    let columns = |schema: &Schema| schema.stored().iter().cloned().collect::<BTreeSet<_>>();
-    columns(ours) == columns(theirs)
 }
 
 async fn change(input: &Input, last: &Cursor) -> Result<Change> {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Load, Loader, Tally,
+    dms::Reload,
     progress::{BatchProgress, Ending, Part},
     tables, widen,
 };
@@ -51,6 +52,11 @@ impl FileGroup {
         self.files.is_empty() && self.markers.is_empty()
     }
 
+    /// The markers, and then the files.
+    fn objects(&self) -> Vec<Object> {
+        self.markers.iter().chain(&self.files).cloned().collect()
+    }
+
     fn len(&self) -> usize {
         self.files.len() + self.markers.len()
     }
@@ -83,10 +89,19 @@ impl Loader {
 
 impl Load<'_> {
     /// What is to be done with each of `objects`.
-    pub(crate) fn file_statuses(
+    pub(crate) async fn file_statuses(
         &self,
         objects: &[Object],
-        bookmark_states: &[BookmarkState],
+        bookmark_states: &mut [BookmarkState],
+    ) -> Result<Vec<FileStatus>> {
+        self.statuses_after(self.last_reload().await?.as_ref(), objects, bookmark_states)
+    }
+
+    pub(super) fn statuses_after(
+        &self,
+        reload: Option<&Reload>,
+        objects: &[Object],
+        bookmark_states: &mut [BookmarkState],
     ) -> Result<Vec<FileStatus>> {
         let source = self.loader.settings.file_source()?;
         let settings = self.loader.settings.reading_digest();
@@ -95,18 +110,22 @@ impl Load<'_> {
             Hold::NeedsCli => self.deadline.is_set(),
             Hold::UntilNextRun => false,
         };
-        let file_status = |(object, bookmark_state): (&Object, &BookmarkState)| {
+        let file_status = |(object, bookmark_state): (&Object, &mut BookmarkState)| {
             let counts_as_loaded = self.scope == Scope::Job
                 && bookmark_state.counted.is_none()
                 && source.predates(object);
-            match bookmark_state.file_status(
+            let mut status = match bookmark_state.file_status(
                 self.loader.runtime.now(),
                 &object.fingerprint,
                 still_held,
             ) {
                 FileStatus::Load { .. } if counts_as_loaded => FileStatus::Loaded,
                 other => other,
+            };
+            if let Some(reload) = reload {
+                reload.adjust(object, bookmark_state, &mut status);
             }
+            status
         };
         Ok(objects.iter().zip(bookmark_states).map(file_status).collect())
     }
@@ -162,17 +181,17 @@ impl Load<'_> {
         let loader = self.loader;
         let source = self.loader.settings.file_source()?;
         let mut basis = loader.committer.basis().await?;
-        let objects: Vec<_> = file_group.markers.iter().chain(&file_group.files).cloned().collect();
-        let keys: Vec<_> = objects.iter().map(|object| source.key(&object.location)).collect();
-        let bookmark_states = loader
-            .committer
-            .classify(
-                &self.scope,
-                &keys.iter().map(String::as_str).collect::<Vec<_>>(),
-                self.deadline,
-            )
-            .await?;
-        let mut file_statuses = self.file_statuses(&objects, &bookmark_states)?;
+        let objects = file_group.objects();
+        let mut bookmark_states = self.classify(&objects).await?;
+        let mut file_statuses = self.file_statuses(&objects, &mut bookmark_states).await?;
+        let reload = self.new_reload(&objects, &bookmark_states, &file_statuses).await?;
+        if let Some(reload) = &reload {
+            self.gather_after(reload, file_group).await?;
+            let objects = file_group.objects();
+            bookmark_states = self.classify(&objects).await?;
+            file_statuses = self.statuses_after(Some(reload), &objects, &mut bookmark_states)?;
+        }
+        let is_atomic = file_group.is_atomic || reload.is_some();
         self.restate(&mut file_statuses);
 
         if let Some(FileStatus::Resume(id)) =
@@ -181,14 +200,14 @@ impl Load<'_> {
             let ending = self.resume(id, &basis).await?;
             return self.account(ending, file_group, tally).await;
         }
-        if file_group.is_atomic && file_statuses.contains(&FileStatus::Busy) {
+        if is_atomic && file_statuses.contains(&FileStatus::Busy) {
             return Ok(());
         }
 
         let parts = triage(source, file_group, bookmark_states, file_statuses, tally);
         let locations = parts.iter().map(|part| part.location.as_str());
         tables::check_folders(loader.io.store.as_ref(), source, locations).await?;
-        for (index, group) in self.batches_of(parts, file_group.is_atomic).into_iter().enumerate() {
+        for (index, group) in self.batches_of(parts, is_atomic).into_iter().enumerate() {
             self.deadline.check(&loader.runtime)?;
             if index > 0 {
                 basis.schema = loader.ledger.stored_schema().await?.schema.into();
@@ -200,19 +219,22 @@ impl Load<'_> {
                 // was classified.
                 basis.head.sequence = loader.ledger.head().await?.value.sequence;
             }
-            let progress = BatchProgress::new(
-                self,
-                &basis,
-                group,
-                file_group.is_atomic,
-                file_group.fault.clone(),
-            );
+            let mut progress =
+                BatchProgress::new(self, &basis, group, is_atomic, file_group.fault.clone());
+            progress.reload = reload.as_ref().map(|reload| reload.since);
             let ending = self
                 .transact(&basis.head, async |batch| progress.start(loader, batch, &basis).await)
                 .await?;
             self.account(ending, file_group, tally).await?;
         }
         Ok(())
+    }
+
+    pub(super) async fn classify(&self, objects: &[Object]) -> Result<Vec<BookmarkState>> {
+        let source = self.loader.settings.file_source()?;
+        let keys: Vec<_> = objects.iter().map(|object| source.key(&object.location)).collect();
+        let keys: Vec<_> = keys.iter().map(String::as_str).collect();
+        self.loader.committer.classify(&self.scope, &keys, self.deadline).await
     }
 
     /// Files that were in batches whose workers died go into ever smaller ones, until the one to
@@ -282,6 +304,12 @@ impl Load<'_> {
         tally: &mut Tally,
     ) -> Result<()> {
         tally.add(ending.tally);
+        if ending.has_reloaded
+            && let Some(reload) = self.last_reload().await?
+        {
+            // It has also replaced the rows of the files that others loaded while it was at work.
+            self.gather_after(&reload, file_group).await?;
+        }
         let [settled, changed] = [ending.settled, ending.changed].map(BTreeSet::from_iter);
         for (objects, are_data) in [(&mut file_group.files, true), (&mut file_group.markers, false)]
         {

@@ -7,6 +7,7 @@ mod corrections;
 mod database;
 mod delivery;
 mod derived;
+mod dms;
 mod files;
 mod holds;
 mod inputs;
@@ -32,9 +33,12 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+pub(crate) use database::{Capture, Update};
+pub use database::{Comparison, DifferingRange, SlotReport};
 pub(crate) use files::FileGroup;
 use inputs::Inputs;
 use lakemark_formats::Schema;
+pub(crate) use select::is_hidden_file;
 pub(crate) use sink::Output;
 pub(crate) use tables::check_listing;
 pub use tally::{Failure, FileCounts, RowTotals, Tally};

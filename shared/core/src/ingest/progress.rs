@@ -6,15 +6,15 @@ use std::{collections::BTreeMap, mem};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Load, Loader, Tally, apply_write_mode, content, convert::Conversion, period::replace_periods,
-    stream::FileProgress,
+    Load, Loader, Tally, apply_write_mode, content, convert::Conversion, dms::Reload,
+    period::replace_periods, stream::FileProgress,
 };
 use crate::{
     Error, Result,
     commit::{Basis, Claim, Correction, OpenBatch, Prepared},
     config::WriteMode,
-    ledger::{HeldFile, Hold, Manifest, Scope},
-    model::{BatchId, Cause, EventKind, HoldCode, Reached, digest::digest},
+    ledger::{HeldFile, Hold, Manifest, Scope, SourceCheckpoint},
+    model::{BatchId, Cause, EventKind, HoldCode, Reached, Time, digest::digest},
     rewrite::{AtDeadline, Merge},
     table::View,
 };
@@ -83,6 +83,9 @@ pub(super) struct BatchProgress {
     /// The versions that its query joins, which are the same for all its rows.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) lookups: Vec<View>,
+    /// When DMS began the new full load with which the batch replaces the table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) reload: Option<Time>,
     /// An upsert's, once every part is done.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     merge: Option<Merge>,
@@ -99,6 +102,8 @@ pub(crate) struct Ending {
     pub(crate) is_handed_over: bool,
     /// It was the last that this run needs, though the source has no cursor to say so.
     pub(super) ends_run: bool,
+    /// It was for a new full load by DMS.
+    pub(super) has_reloaded: bool,
 }
 
 impl Ending {
@@ -130,6 +135,7 @@ impl BatchProgress {
             manifest: basis.new_manifest(),
             has_content: false,
             lookups: Vec::new(),
+            reload: None,
             merge: None,
             tally: Tally::default(),
             news: Vec::new(),
@@ -248,6 +254,7 @@ impl BatchProgress {
         {
             replace_periods(batch, column, &self.parts, &mut self.manifest).await?;
         } else if self.scope.is_none() || self.has_loaded() {
+            self.note_reload(batch)?;
             let key = &committer.settings.changes.primary_key;
             let Self { mode, manifest, merge, .. } = &mut self;
             let reached = apply_write_mode(batch, *mode, key, manifest, merge, at_deadline).await?;
@@ -259,6 +266,21 @@ impl BatchProgress {
         self.correct(batch).await?;
         self.announce(batch).await;
         Ok((mem::take(&mut self.manifest).into(), self.into_ending()))
+    }
+
+    fn note_reload(&mut self, batch: &OpenBatch<'_>) -> Result<()> {
+        let Some(since) = self.reload.filter(|_| !self.manifest.replaces_all) else {
+            return Ok(());
+        };
+        let cursor = serde_json::to_value(Reload { since, by: batch.id.clone(), sequence: 0 })
+            .map_err(Error::bug)?;
+        self.manifest.source_checkpoint = Some(SourceCheckpoint { cursor, ..Default::default() });
+        self.manifest.replaces_all = true;
+        self.tally.warn(format!(
+            "DMS has loaded the table again at {since}, so its rows are replaced, and the files from \
+             before then no longer count"
+        ));
+        Ok(())
     }
 
     async fn hand_over(&self, batch: &OpenBatch<'_>) -> Result<(Prepared, Ending)> {
@@ -382,7 +404,11 @@ impl BatchProgress {
 
     /// What the batch means for each of its files, once it is committed.
     fn into_ending(mut self) -> Ending {
-        let mut ending = Ending { tally: mem::take(&mut self.tally), ..Ending::default() };
+        let mut ending = Ending {
+            tally: mem::take(&mut self.tally),
+            has_reloaded: self.reload.is_some() && !self.is_doomed(),
+            ..Ending::default()
+        };
         let is_held = self.holds().next().is_some();
         for (index, part) in self.parts.into_iter().enumerate() {
             match self.rejections.get(&index) {

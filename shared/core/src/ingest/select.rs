@@ -6,7 +6,7 @@ use lakemark_formats::{ReadOptions, SourceFile, same_name};
 
 use super::Loader;
 use crate::{
-    config::{Delivery, FileSource, is_dms_full_load},
+    config::{Delivery, FileSource, is_dms_full_load, is_hidden_folder},
     model::path_date,
     ports::Object,
     table::partition,
@@ -28,11 +28,7 @@ const TEMPORARY_ENDS: [&str; 12] = [
 ];
 const LITTER: [&str; 2] = ["thumbs.db", "desktop.ini"];
 
-fn is_hidden_folder(name: &str) -> bool {
-    (name.starts_with(['.', '_']) && !name.contains('=')) || name.ends_with(".lakemark")
-}
-
-pub(super) fn is_hidden_file(name: &str) -> bool {
+pub(crate) fn is_hidden_file(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     name.is_empty()
         || name.starts_with(['.', '_'])

@@ -133,7 +133,7 @@ impl Load<'_> {
     /// 1. Workers A and B both read the head at sequence 7.
     /// 2. A commits rows whose `_sequence` starts with 7.
     /// 3. B reads A's checkpoint, and gives the rows after it a 7 too, so they may rank lower.
-    async fn settled_basis(&self) -> Result<Basis> {
+    pub(super) async fn settled_basis(&self) -> Result<Basis> {
         let committer = &self.loader.committer;
         loop {
             let basis = committer.basis().await?;

@@ -105,12 +105,13 @@ impl Inspector {
             None
         };
 
-        let bookmark_states = self.committer.look_up(&Scope::Job, &[&key]).await?;
+        let mut bookmark_states = self.committer.look_up(&Scope::Job, &[&key]).await?;
         let (versions, outcome) =
             self.file_versions(&key, bookmark_states[0].counted.clone()).await?;
         let file_status =
             Load::new(&self.loader, &RunId::default(), &Deadline::new(Some(Time::MAX_UTC)))
-                .file_statuses(object.as_slice(), &bookmark_states)?
+                .file_statuses(object.as_slice(), &mut bookmark_states)
+                .await?
                 .pop();
         let held = self.ledger.held_among(std::slice::from_ref(&key)).await?.pop();
         let is_announced = source.delivery.is_none()

@@ -29,6 +29,7 @@ pub use status::{HeldList, SchemaReport, Status};
 pub use verify::{Difference, Verification};
 
 /// Answers questions about one job.
+#[derive(Clone)]
 pub(crate) struct Inspector {
     settings: Arc<Settings>,
     runtime: Runtime,

@@ -128,6 +128,13 @@ impl Inspector {
     }
 
     fn no_table(&self) -> Error {
+        if self.settings.is_family() {
+            let name = &self.settings.name;
+            return Error::config(format!(
+                "{name:?} is a family; name one of its tables, as {name}.TABLE. `lakemark status \
+                 {name} --all` lists them"
+            ));
+        }
         Error::blocked(format!(
             "there is no table at {} yet. It is made when `lakemark run {}` first loads rows",
             self.settings.target, self.settings.name

@@ -143,19 +143,8 @@ impl Inspector {
                 let listed = io.store.list(&upstream.log_root, None, None).await;
                 checks.push(("source", listed.map(drop)));
             }
-            Source::Database(source) => {
-                let opened = match self.loader.password(source).await {
-                    Ok(password) => self
-                        .loader
-                        .database
-                        .open(source, password, &self.settings.read)
-                        .await
-                        .map(drop),
-                    Err(error) => Err(error),
-                };
-                checks.push(("source", opened));
-            }
-            Source::Query | Source::Nothing => {}
+            Source::Database(_) => checks.push(("source", self.check_database().await)),
+            Source::Query | Source::Family(_) | Source::Nothing => {}
         }
         for table in self.settings.shaping.sql.iter().flat_map(|sql| &sql.tables) {
             checks.push(("input", io.store.list(&table.log_root, None, None).await.map(drop)));
@@ -191,6 +180,12 @@ impl Inspector {
             checks.push(("secret", self.loader.secrets.reveal(secret).await.map(drop)));
         }
         checks
+    }
+
+    pub(super) async fn check_database(&self) -> Result<()> {
+        let Some(source) = self.settings.database() else { return Ok(()) };
+        let password = self.loader.password(source).await?;
+        self.loader.database.open(source, password, &self.settings.read).await.map(drop)
     }
 
     /// Every published batch must have its manifest, and the one with the cursor must be sound.

@@ -8,8 +8,9 @@ use super::{Inspector, totals::Totals};
 use crate::{
     Deadline, Error, ErrorKind, Request, Result,
     config::{BookmarkMode, Source},
+    ingest::{Comparison, DifferingRange, Load},
     ledger::{Counts, flat_counts},
-    model::DataFile,
+    model::{DataFile, error::shell_word},
     table::{Inventory, Snapshot, TableReader},
 };
 
@@ -28,21 +29,25 @@ pub struct Verification {
     /// Why `ok` says nothing of the source, if it does not.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_not_compared: Option<&'static str>,
+    /// How the table's rows compare with its database's, if they were compared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub database: Option<Comparison>,
 }
 
 /// One thing on which the source, the ledger and the table disagree.
 #[derive(Clone, Debug, Serialize)]
 pub struct Difference {
     /// `missing_rows`, `duplicated_rows`, `unexpected_rows`, `missing_data_file`,
-    /// `damaged_data_file`, `unexpected_data_file`, `not_loaded` or `held`.
+    /// `damaged_data_file`, `unexpected_data_file`, `not_loaded`, `held` or `differs_from_database`.
     pub kind: &'static str,
     pub file: String,
     pub reason: String,
 }
 
 impl Inspector {
-    /// Reads the lineage of every row. It may run beside loads.
-    pub(crate) async fn verify(&self, deadline: &Deadline) -> Result<Verification> {
+    /// Reads the lineage of every row. It may run beside loads. A table that is meant to equal its
+    /// database is held against that, and if `compares` any other of a database too.
+    pub(crate) async fn verify(&self, compares: bool, deadline: &Deadline) -> Result<Verification> {
         let mut found = self
             .committer
             .until_committed(deadline, async || self.verify_table(deadline).await)
@@ -50,7 +55,13 @@ impl Inspector {
         if self.settings.files().is_some() {
             found.differences.extend(self.verify_source(deadline).await?);
         }
+        if found.differences.is_empty() && (compares || self.settings.is_mirror()) {
+            found.database = self.compare(compares, deadline).await?;
+            let ranges = found.database.iter().flat_map(|database| &database.ranges);
+            found.differences.extend(ranges.map(|range| self.difference(range)));
+        }
         let source_not_compared = match self.settings.source {
+            _ if found.database.is_some() => None,
             Source::Database(_) => Some("the database was not read"),
             Source::Table(..) => Some("the upstream table was not read"),
             Source::Query => Some("the query was not run"),
@@ -60,6 +71,34 @@ impl Inspector {
             _ => None,
         };
         Ok(Verification { ok: found.differences.is_empty(), source_not_compared, ..found })
+    }
+
+    /// In the first release `verify` needed no way to the database, so a job of that time that has
+    /// none is not failed for it unless the comparison `is_asked_for`.
+    async fn compare(&self, is_asked_for: bool, deadline: &Deadline) -> Result<Option<Comparison>> {
+        let is_optional =
+            !is_asked_for && self.settings.family.is_none() && self.settings.log().is_none();
+        if is_optional && let Err(error) = self.check_database().await {
+            tracing::warn!("the rows are not compared with the database: {error}");
+            return Ok(None);
+        }
+        let run = self.runtime.new_id();
+        Box::pin(Load::new(&self.loader, &run, deadline).compare()).await.map(Some)
+    }
+
+    fn difference(&self, range: &DifferingRange) -> Difference {
+        let DifferingRange { first, last, missing, unexpected, changed } = range;
+        let file = match first {
+            _ if first.is_empty() && last.is_empty() => "the table".to_owned(),
+            _ if first == last => format!("key {first}"),
+            _ => format!("keys {first} to {last}"),
+        };
+        let reason = format!(
+            "{missing} row(s) only in the database, {unexpected} only in the table, {changed} with \
+             other values; `lakemark verify {} --mend` makes the table agree",
+            shell_word(&self.settings.name)
+        );
+        Difference { kind: "differs_from_database", file, reason }
     }
 
     /// The files that are in the source and not in the table.
@@ -124,7 +163,7 @@ impl Inspector {
             rows: actual.rows.unsigned_abs(),
             expected_rows: expected_rows.unsigned_abs(),
             differences,
-            source_not_compared: None,
+            ..Verification::default()
         })
     }
 

@@ -56,9 +56,12 @@ pub(crate) struct Manifest {
     pub(crate) retype: Option<(String, Type)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) widened: Vec<Widening>,
-    /// The columns that a derived table has from now on, in place of all that it had.
+    /// The columns that a derived or copied table has from now on, in place of all that it had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) schema: Option<Schema>,
+    /// The table gains the columns of the job's schema, even if no row brings them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) shows_columns: bool,
     /// The version that its query read of each other table.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) inputs: BTreeMap<String, u64>,

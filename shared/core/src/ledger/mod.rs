@@ -7,8 +7,10 @@ mod head;
 mod held;
 mod manifest;
 mod quarantine;
+mod roster;
 mod run;
 mod schema;
+mod slot;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -26,9 +28,11 @@ pub(crate) use manifest::{
     FileOutcome, FileRecord, Manifest, Manifests, Rewound, SourceCheckpoint,
 };
 pub(crate) use quarantine::Quarantine;
+pub(crate) use roster::{Enrolment, MemberLedger};
 pub use schema::SchemaChange;
 pub(crate) use schema::StoredSchema;
 use serde::{Serialize, de::DeserializeOwned};
+pub(crate) use slot::{SlotHold, SlotState};
 pub(crate) use upkeep::{Checked, Sweep, Upkeep};
 
 use crate::{

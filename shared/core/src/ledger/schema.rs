@@ -80,7 +80,9 @@ impl JobLedger {
                 .filter(|stored| stored.retyped < sequence)?;
             let change = match &manifest.retype {
                 Some((column, ty)) => format!("retyped {column} to {ty}"),
-                None if manifest.widened.is_empty() => "took the columns of its query".to_owned(),
+                None if manifest.widened.is_empty() => {
+                    "took the columns of its query or source".to_owned()
+                }
                 None => format!("widened {}", some_of(&manifest.widened)),
             };
             let change = SchemaChange { at: self.runtime.now(), run_id: run.to_string(), change };

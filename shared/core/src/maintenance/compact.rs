@@ -40,6 +40,19 @@ pub struct Compacted {
     pub(crate) has_cleaned: bool,
 }
 
+impl Compacted {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.files_removed += other.files_removed;
+        self.files_added += other.files_added;
+        self.bytes_rewritten += other.bytes_rewritten;
+        self.finished &= other.finished;
+        self.cleaned.data_files += other.cleaned.data_files;
+        self.cleaned.work_files += other.cleaned.work_files;
+        self.cleaned.log_entries += other.cleaned.log_entries;
+        self.cleaned.runs += other.cleaned.runs;
+    }
+}
+
 /// The files that one compaction may take. Newer ones are left, or on a busy table it would never
 /// end.
 struct Ripe {

@@ -245,12 +245,17 @@ impl Maintenance {
         });
         let last =
             self.manifests.manifests(loads.max_by_key(|(_, batch)| batch.value.sequence)).await?;
-        let source_checkpoint = last
+        let mut source_checkpoint = last
             .into_values()
             .find_map(|manifest| manifest.source_checkpoint.clone())
             .unwrap_or_default();
 
-        let current = self.manifests.source_checkpoint(head).await?.tombstones;
+        let SourceCheckpoint { tombstones: current, cursor, .. } =
+            self.manifests.source_checkpoint(head).await?;
+        // No rewind takes back that DMS has loaded its table again.
+        if self.settings.changes.dms_full_load.is_some() {
+            source_checkpoint.cursor = cursor;
+        }
         let is_intact = source_checkpoint
             .tombstones
             .iter()

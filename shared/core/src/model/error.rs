@@ -17,6 +17,8 @@ pub struct Error {
     columns: Vec<String>,
     row: Option<usize>,
     outgrown: Option<Box<Outgrown>>,
+    /// The statements that would mend it, which the message ends with.
+    sql: Vec<String>,
 }
 
 /// Rows need wider columns. Their batch must start again once those have been widened.
@@ -57,7 +59,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), columns: Vec::new(), row: None, outgrown: None }
+        Self {
+            kind,
+            message: message.into(),
+            columns: Vec::new(),
+            row: None,
+            outgrown: None,
+            sql: Vec::new(),
+        }
     }
 
     pub fn config(message: impl Into<String>) -> Self {
@@ -125,6 +134,15 @@ impl Error {
     /// Adds `words` to the end of the message.
     pub(crate) fn and(self, words: impl fmt::Display) -> Self {
         Self { message: format!("{}{words}", self.message), ..self }
+    }
+
+    /// Ends the message with the `statements` that would mend the fault.
+    pub(crate) fn with_sql(self, statements: Vec<String>) -> Self {
+        Self { sql: statements.clone(), ..self.and(format_args!(": {}", statements.join(" "))) }
+    }
+
+    pub fn sql(&self) -> &[String] {
+        &self.sql
     }
 
     /// Says whose values or type are at fault.

@@ -19,6 +19,7 @@ mod runtime;
 mod schedule;
 mod search;
 pub mod sql;
+mod table_name;
 mod transform;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -40,6 +41,7 @@ pub use runtime::{Clock, Random, Time};
 pub(crate) use runtime::{Runtime, id_prefix};
 pub(crate) use schedule::Schedule;
 pub(crate) use search::first_not;
+pub use table_name::TableName;
 pub use transform::Transform;
 
 /// What these locks guard stays sound if a decoder panics while one is held.

@@ -79,3 +79,9 @@ pub fn is_rescued(name: &str, row: usize, rows: &RecordBatch, schema: &Schema) -
 pub(crate) fn rescued_rows(rows: &RecordBatch) -> u64 {
     rows.column_by_name(RESCUED).map_or(0, |column| (column.len() - column.null_count()) as u64)
 }
+
+/// Ends the `_sequence` of a change from a database's log that deletes its row.
+pub(crate) const DELETES: char = 'd';
+/// In such a `_sequence`, comes before the numbers of the columns whose values the log has left
+/// out. Commas divide them.
+pub(crate) const UNCHANGED: char = 'u';

@@ -104,6 +104,14 @@ impl Outbox {
         warn_on_error("leave a notice", self.ledger.swap(key, None, &Entry::Notice(notice)).await);
     }
 
+    pub(crate) async fn has_undelivered(&self) -> Result<bool> {
+        if self.settings.notify.is_empty() {
+            return Ok(false);
+        }
+        let outbox = self.ledger.range::<Entry>(&self.ledger.span("outbox")).await?;
+        Ok(outbox.iter().any(|(_, entry)| !matches!(entry.value, Entry::Gathered(_))))
+    }
+
     /// Sends what is due. A destination that fails is tried again later, and is no error here.
     pub(crate) async fn deliver_notifications(&self) -> Result<()> {
         if self.settings.notify.is_empty() {

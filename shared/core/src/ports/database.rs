@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use lakemark_formats::{ReadOptions, Type};
 
-use super::Time;
+use super::{ChangeLog, TableName, Time};
 use crate::{Result, config::DatabaseSource};
 
 #[async_trait]
@@ -19,6 +19,20 @@ pub trait Database: Send + Sync {
         password: Option<String>,
         options: &ReadOptions,
     ) -> Result<Box<dyn Session>>;
+
+    /// Every table that is neither the server's own nor a partition of another.
+    async fn tables(
+        &self,
+        source: &DatabaseSource,
+        password: Option<String>,
+    ) -> Result<Vec<TableName>>;
+
+    /// Connects to the log of a `source` that is captured from it.
+    async fn log(
+        &self,
+        source: &DatabaseSource,
+        password: Option<String>,
+    ) -> Result<Box<dyn ChangeLog>>;
 }
 
 #[derive(Clone, Debug)]

@@ -1,5 +1,6 @@
 //! The traits through which this crate reaches the world.
 
+mod change_log;
 mod compute;
 mod database;
 pub(crate) mod fetch;
@@ -12,6 +13,10 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
+pub use change_log::{
+    Cell, Change, ChangeLog, Commit, Layout, LogSetup, LoggedColumn, LoggedTable, Lsn, Relation,
+    RowChange, Slot, Storage, Visibility,
+};
 pub use compute::Compute;
 pub(crate) use compute::{Pending, Task};
 pub use database::{Bound, Database, Moment, RowRange, Session, SortKey, SourceColumn, TableShape};
@@ -20,7 +25,7 @@ pub use services::{Catalog, CatalogTable, Notifier, Partition, Queue, Secrets, U
 pub use store::{Object, Page, Store, Upload};
 pub(crate) use store::{list_all, list_pages, list_pages_without};
 
-pub use crate::model::{Clock, Creation, Random, Time, sql};
+pub use crate::model::{Clock, Creation, Random, TableName, Time, sql};
 
 /// Everything outside the process that a job may use.
 #[derive(Clone)]
@@ -93,6 +98,8 @@ pub struct Tuning {
     pub window_files: usize,
     /// Unsettled batches above which publishers take turns before they read.
     pub crowd: usize,
+    /// How much of a database's log one commit covers at most, unless a transaction is longer.
+    pub log_bytes: u64,
     /// Table commits between checkpoints.
     pub checkpoint_interval: u64,
     /// Workers that may die with a file before it is held.
@@ -112,6 +119,7 @@ impl Default for Tuning {
             single_growths: 4,
             window_files: 25_000,
             crowd: 32,
+            log_bytes: 256 << 20,
             checkpoint_interval: 20,
             deaths_before_hold: 5,
             settle: std::time::Duration::ZERO,

@@ -36,6 +36,9 @@ pub trait Store: Send + Sync {
     /// The files at any depth whose location starts with `prefix` and sorts after `after`.
     async fn list(&self, prefix: &str, after: Option<&str>, page: Option<&str>) -> Result<Page>;
 
+    /// The locations of the files and folders directly in `folder`.
+    async fn children(&self, folder: &str) -> Result<Vec<String>>;
+
     /// Fails if `folder` could not hold files: no listing tells an empty one from a misspelt one.
     async fn check(&self, folder: &str) -> Result<()>;
 

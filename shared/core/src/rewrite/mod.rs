@@ -23,7 +23,7 @@ pub(crate) use clustering::{KeyRange, file_bytes};
 pub(crate) use loss::Loss;
 pub(crate) use origins::{Found, Origins};
 pub(crate) use rewriter::Rewriter;
-pub(crate) use upsert::{AtDeadline, Merge};
+pub(crate) use upsert::{AtDeadline, Merge, fill_unchanged};
 pub(crate) use widen::{Widened, Widener};
 
 use crate::{

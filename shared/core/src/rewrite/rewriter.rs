@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use lakemark_formats::{BATCH, SOURCE_FILE};
 
@@ -68,6 +69,39 @@ impl<'a> Rewriter<'a> {
         manifest.adds.extend(rewritten.adds);
         manifest.removes.extend(found.whole.into_iter().chain(found.mixed));
         manifest.count_removed(found.rows);
+        Ok(())
+    }
+
+    /// Makes `manifest` remove the rows for which `goes` says so, as `reader` gives them.
+    pub(crate) async fn take_out_where(
+        &self,
+        reader: &TableReader,
+        goes: impl Fn(&RecordBatch) -> Result<Vec<bool>>,
+        manifest: &mut Manifest,
+    ) -> Result<()> {
+        let files: Vec<_> = self.table.files().cloned().collect();
+        let mut marks = vec![(RowSet::default(), 0); files.len()];
+        let mut batches = reader.rows(files.clone());
+        while let Some((index, rows)) = batches.try_next().await? {
+            let (marked, next_row) = &mut marks[index];
+            let numbered = (*next_row..).zip(goes(&rows)?);
+            numbered.filter(|(_, goes)| *goes).for_each(|(row, _)| marked.insert(row));
+            *next_row += rows.num_rows() as u64;
+        }
+
+        let root = &self.batch.committer.settings.target;
+        let marks = files.into_iter().zip(marks).filter(|(_, (goes, _))| !goes.is_empty());
+        let marked = marks
+            .map(|(file, (goes, _))| Marked { place: Located { root: root.clone(), file }, goes });
+        let marked: Vec<_> = marked.collect();
+        if !marked.is_empty() {
+            self.table.check_removable()?;
+        }
+        let rewrite = FileRewrite::new(self.batch, self.reader.clone(), self.writer(), &[]);
+        let rewritten = rewrite.run(marked, &mut NoInserts, || false).await?;
+        manifest.adds.extend(rewritten.adds);
+        manifest.removes.extend(rewritten.removes.into_iter().map(|place| place.file));
+        manifest.count_removed(rewritten.removed_rows);
         Ok(())
     }
 }

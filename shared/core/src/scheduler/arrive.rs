@@ -18,8 +18,15 @@ use crate::{
 const CONCURRENT_STATS: usize = 32;
 
 impl Scheduler {
-    /// Whether an event for `location` concerns this job.
-    pub(crate) fn awaits(&self, location: &str) -> bool {
+    /// The name of the job that an event for `location` concerns: this one, or one of its members.
+    pub(crate) fn addressee(&self, location: &str) -> Option<String> {
+        match &self.members {
+            Some(members) => members.addressee(location),
+            None => self.awaits(location).then(|| self.settings.name.clone()),
+        }
+    }
+
+    pub(super) fn awaits(&self, location: &str) -> bool {
         let Some(source) = self.settings.files() else { return false };
         self.settings.loads_on_arrival() && (source.admits(location) || source.is_marker(location))
     }
@@ -31,7 +38,10 @@ impl Scheduler {
         locations: Vec<String>,
         deadline: &Deadline,
     ) -> Result<Worked> {
-        self.load_arrivals(locations, 0, deadline).await
+        match &self.members {
+            Some(members) => members.arrive(self, locations, deadline).await,
+            None => self.load_arrivals(locations, 0, deadline).await,
+        }
     }
 
     pub(super) async fn load_arrivals(

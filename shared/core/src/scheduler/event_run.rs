@@ -100,7 +100,8 @@ impl EventRun<'_> {
         let Self { scheduler, waiting, .. } = self;
         // After a transient fault the event comes again.
         let error = error.filter(|error| !error.is(ErrorKind::Transient)).map(Error::to_string);
-        let has_news = tally.files.ingested + tally.files.failed > 0 || !tally.warnings.is_empty();
+        let has_news = tally.files.ingested + tally.files.failed + tally.rows.written > 0
+            || !tally.warnings.is_empty();
         let stop = match end {
             End::Whole(Some(outcome)) => Some(outcome),
             _ if !has_news && error.is_none() => return Ok(None),

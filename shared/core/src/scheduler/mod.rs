@@ -4,6 +4,7 @@
 mod arrive;
 mod control;
 mod event_run;
+mod family;
 mod foreground;
 mod plan;
 mod record;
@@ -29,6 +30,7 @@ use crate::{
 };
 
 pub(crate) use control::{Control, Departures, RunSlot, Waiting};
+pub(crate) use family::Members;
 pub use record::{Outcome, Run};
 pub use request::{Request, Trigger};
 pub(crate) use work::Task;
@@ -44,23 +46,29 @@ pub(crate) struct Scheduler {
     outbox: Outbox,
     committer: Committer,
     registrar: Registrar,
-    loader: Loader,
+    pub(crate) loader: Loader,
     /// Tells which commits a replay means.
-    maintenance: Maintenance,
+    pub(crate) maintenance: Maintenance,
     /// Without one, whoever finds work does it.
     queue: Option<Arc<dyn Queue>>,
+    /// `None` unless the job is a family.
+    pub(crate) members: Option<Arc<Members>>,
 }
 
 impl Scheduler {
-    pub(crate) fn new(
-        loader: Loader,
-        maintenance: Maintenance,
-        registrar: Registrar,
-        ports: &Ports,
-    ) -> Self {
-        let committer = loader.committer.clone();
-        let Committer { settings, runtime, io, ledger, outbox, .. } = committer.clone();
+    pub(crate) fn new(settings: Settings, ports: &Ports) -> Self {
+        let committer = Committer::new(settings, ports);
+        let Committer { settings, runtime, io, ledger, table, outbox, .. } = committer.clone();
+        let registrar = Registrar {
+            settings: settings.clone(),
+            ledger: ledger.clone(),
+            table,
+            catalog: ports.catalog.clone(),
+        };
+        let loader = Loader::new(committer.clone(), ports.secrets.clone(), ports.database.clone());
+        let maintenance = Maintenance::new(loader.clone(), registrar.clone());
         Self {
+            members: Members::of(&loader, ports).map(Arc::new),
             settings,
             runtime,
             io,

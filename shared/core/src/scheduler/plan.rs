@@ -255,13 +255,15 @@ impl<'a> ScanPlanner<'a> {
         let source = self.scheduler.settings.file_source()?;
         let keys: Vec<_> = objects.iter().map(|object| source.key(&object.location)).collect();
         let keys: Vec<_> = keys.iter().map(String::as_str).collect();
-        let bookmark_states = loader.committer.look_up(&Scope::Job, &keys).await?;
+        let mut bookmark_states = loader.committer.look_up(&Scope::Job, &keys).await?;
         match &self.replayed {
             Some(commits) => {
                 replay_file_statuses(&loader.committer, &keys, &bookmark_states, commits).await
             }
             None => {
-                Load::new(loader, load.run, load.deadline).file_statuses(objects, &bookmark_states)
+                Load::new(loader, load.run, load.deadline)
+                    .file_statuses(objects, &mut bookmark_states)
+                    .await
             }
         }
     }
@@ -315,6 +317,16 @@ impl Scheduler {
     pub(crate) async fn awaited(&self, deadline: &Deadline) -> Result<Vec<(String, String)>> {
         if !self.settings.loads_on_arrival() {
             return Ok(Vec::new());
+        }
+        if let Some(members) = &self.members {
+            let mut awaited = Vec::new();
+            for member in members.surveyed(&members.survey().await?)? {
+                match Box::pin(member.awaited(deadline)).await {
+                    Ok(more) => awaited.extend(more),
+                    Err(error) => tracing::warn!("job {}: {error}", member.settings.name),
+                }
+            }
+            return Ok(awaited);
         }
         let file_groups = self.file_groups_to_load(&Request::unbounded(), deadline).await?;
         let objects = file_groups

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Scheduler, Trigger, Waiting, step::Done};
 use crate::{
-    Result, Tally,
+    Compacted, Deadline, Result, Tally,
     config::BookmarkMode,
     ledger::Stored,
     model::{EventKind, RunId, Time, error::some_of, id_prefix},
@@ -244,8 +244,17 @@ impl Scheduler {
             .collect())
     }
 
+    /// Compacts and cleans up the job's own table, and then its history.
+    pub(crate) async fn compact(&self, dry_run: bool, deadline: &Deadline) -> Result<Compacted> {
+        let mut done = self.maintenance.compact(dry_run, deadline).await?;
+        if done.has_cleaned || self.members.is_some() {
+            done.cleaned.runs = self.expire_runs(dry_run).await?;
+        }
+        Ok(done)
+    }
+
     /// Deletes the records of old runs, unless this is a `dry_run`, and returns their number.
-    pub(crate) async fn expire_runs(&self, dry_run: bool) -> Result<usize> {
+    async fn expire_runs(&self, dry_run: bool) -> Result<usize> {
         let runs = self.expired_runs().await?;
         let count = runs.len();
         if !dry_run {

@@ -63,6 +63,9 @@ pub struct Request {
     /// Its source is the job's quarantine.
     #[serde(skip_serializing_if = "is_default")]
     pub replays_quarantine: bool,
+    /// A table that follows a database's log is copied anew.
+    #[serde(skip_serializing_if = "is_default")]
+    pub copies_again: bool,
 }
 
 impl Request {
@@ -118,7 +121,15 @@ impl Request {
         let changes_mode = mode != settings.write_mode;
         let has_cursor = matches!(settings.source, Source::Database(_)) && self.target.is_none();
 
-        let fault = if is_replay && !can_replay {
+        let is_unusual = changes_mode || self.bookmark(scheduler) != BookmarkMode::Enable;
+        let fault = if settings.log().is_some() && (is_unusual || self.target.is_some()) {
+            "a log is always read from its slot, into the job's own table, so it takes none of \
+             --bookmark, --write-mode and --target; `lakemark recopy` copies a table anew"
+        } else if settings.is_family()
+            && (is_replay || self.target.is_some() || !self.prefix.is_empty())
+        {
+            "--from, --to, --target and --prefix are about one table; name a member, as FAMILY.TABLE"
+        } else if is_replay && !can_replay {
             "--from and --to go with `--bookmark pause` and a source of files, \
              and --from needs --to"
         } else if !self.prefix.is_empty() && !has_files {

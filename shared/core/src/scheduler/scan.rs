@@ -12,7 +12,7 @@ use super::{
     work::{FILES_PER_MESSAGE, PATIENCE_WITH_QUEUE},
 };
 use crate::{
-    Result, Tally,
+    Error, Result, Tally,
     config::{BookmarkMode, Source, WriteMode},
     ingest::{FileGroup, Load},
     ledger::Scope,
@@ -54,8 +54,19 @@ impl Stepper<'_> {
         if may_repeat && redirected.is_none() && position == Position::default() {
             self.warn_of_repeats(load.mode, tally);
         }
+        let mut fault = None;
         let reached = match &scheduler.settings.source {
             Source::Nothing => Reached::End,
+            Source::Family(_) => {
+                let members = scheduler.members.as_ref().ok_or_else(|| Error::bug("no members"))?;
+                let family = self.run_family(members, &mut position.stalls, tally);
+                let (reached, failures) = Box::pin(family).await?;
+                fault = failures;
+                reached
+            }
+            Source::Database(source) if source.log.is_some() => {
+                Box::pin(load.log(request.copies_again, &mut position.stalls, tally)).await?
+            }
             Source::Query => load.derive(bookmark, tally).await?,
             Source::Files(_) => self.scan(&load, &mut position, tally).await?,
             Source::Database(source) => {
@@ -65,10 +76,10 @@ impl Stepper<'_> {
                 load.upstream(upstream, *on_removal, bookmark, tally).await?
             }
         };
-        if reached == Reached::End || self.deadline.is_cancelled() {
-            return Ok(());
+        if reached == Reached::Deadline && !self.deadline.is_cancelled() {
+            self.continue_with(Action::Scan(position), Duration::ZERO).await?;
         }
-        self.continue_with(Action::Scan(position), Duration::ZERO).await
+        fault.map_or(Ok(()), Err)
     }
 
     /// For a run that leaves the bookmark alone.

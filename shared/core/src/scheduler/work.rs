@@ -51,6 +51,18 @@ pub struct Worked {
     pub next: Vec<Work>,
     /// The runs that were found to have died.
     pub dead_runs: u64,
+    /// From a family's tick: the files that its members hold.
+    pub held_by_members: usize,
+}
+
+impl Worked {
+    /// Only the later of two runs is kept.
+    pub(super) fn add(&mut self, other: Self) {
+        self.tally.add(other.tally);
+        self.run = other.run.or(self.run.take());
+        self.next.extend(other.next);
+        self.dead_runs += other.dead_runs;
+    }
 }
 
 impl Work {
@@ -61,6 +73,9 @@ impl Work {
 impl Scheduler {
     /// An error means that the same work is to be tried again.
     pub(crate) async fn work(&self, work: Work, deadline: &Deadline) -> Result<Worked> {
+        if let Some(members) = self.members.as_ref().filter(|_| work.job != self.settings.name) {
+            return Box::pin(members.named(&work.job).await?.work(work, deadline)).await;
+        }
         let Work { task, hops, .. } = work;
         if hops > MAX_HOPS {
             return Err(Error::blocked(format!(

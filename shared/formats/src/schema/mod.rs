@@ -7,7 +7,7 @@ mod rebase;
 pub(crate) mod shape;
 pub(crate) mod types;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use arrow::datatypes::{Field as ArrowField, Fields};
 use serde::{Deserialize, Serialize};
@@ -57,6 +57,12 @@ impl Schema {
     /// The columns that a data file stores: those with a type, then [`OWN_COLUMNS`].
     pub fn stored(&self) -> Fields {
         stored_fields(self.columns.iter().chain(&Self::own_columns()))
+    }
+
+    /// In any order, and but for columns that have no type.
+    pub fn has_same_columns(&self, other: &Self) -> bool {
+        let columns = |schema: &Self| schema.stored().iter().cloned().collect::<BTreeSet<_>>();
+        columns(self) == columns(other)
     }
 
     /// [`OWN_COLUMNS`] with their types.

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use aws_sdk_s3::{
     Client,
     config::{self, RequestChecksumCalculation, ResponseChecksumValidation},
-    operation::get_object::GetObjectOutput,
+    operation::{get_object::GetObjectOutput, list_objects_v2::ListObjectsV2Output},
     primitives::DateTime,
     types::{Delete, EncodingType, ObjectIdentifier},
 };
@@ -211,6 +211,11 @@ async fn put(
     }
 }
 
+fn listed_location(bucket: &str, key: &str, page: &ListObjectsV2Output) -> String {
+    let key = if page.encoding_type.is_some() { form_decoded(key) } else { key.to_owned() };
+    format!("s3://{bucket}/{key}")
+}
+
 #[async_trait]
 impl Store for S3Store {
     async fn list(&self, prefix: &str, after: Option<&str>, page: Option<&str>) -> Result<Page> {
@@ -229,12 +234,9 @@ impl Store for S3Store {
             .await
             .map_err(|error| Fault::of("s3:ListBucket", &error).about(prefix))?;
 
-        let decoded = |key: &str| {
-            if answer.encoding_type.is_some() { form_decoded(key) } else { key.to_owned() }
-        };
         let objects = answer.contents().iter().map(|listed| {
             object(
-                format!("s3://{bucket}/{}", decoded(listed.key().unwrap_or_default())),
+                listed_location(bucket, listed.key().unwrap_or_default(), &answer),
                 listed.e_tag(),
                 listed.size,
                 listed.last_modified(),
@@ -243,6 +245,21 @@ impl Store for S3Store {
         let has_more = answer.is_truncated == Some(true);
         let next = if has_more { answer.next_continuation_token.clone() } else { None };
         Ok(Page { objects: objects.collect(), next })
+    }
+
+    async fn children(&self, folder: &str) -> Result<Vec<String>> {
+        let (bucket, key) = split(folder);
+        let request = self.client().await?.list_objects_v2().bucket(bucket).prefix(key);
+        let mut pages =
+            request.delimiter("/").encoding_type(EncodingType::Url).into_paginator().send();
+        let mut children = Vec::new();
+        while let Some(page) = pages.next().await {
+            let page = page.map_err(|error| Fault::of("s3:ListBucket", &error).about(folder))?;
+            let files = page.contents().iter().filter_map(|file| file.key());
+            let folders = page.common_prefixes().iter().filter_map(|folder| folder.prefix());
+            children.extend(files.chain(folders).map(|key| listed_location(bucket, key, &page)));
+        }
+        Ok(children)
     }
 
     /// A prefix needs no making, and the listing will name a missing bucket.

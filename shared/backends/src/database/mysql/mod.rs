@@ -11,7 +11,7 @@ use futures::{future::try_join_all, stream::BoxStream};
 use lakemark_core::{
     Error, ReadOptions, Result,
     config::{DatabaseSource, Rows, Tls},
-    ports::{Bound, Moment, RowRange, Session, SortKey, SourceColumn, TableShape, Time},
+    ports::{Bound, Moment, RowRange, Session, SortKey, SourceColumn, TableName, TableShape, Time},
     same_name,
 };
 use mysql_async::{Conn, Opts, OptsBuilder, Row, SslOpts, prelude::Queryable};
@@ -45,6 +45,9 @@ const OLDEST_AGE: &str = "SELECT TIMESTAMPDIFF(SECOND, MIN(trx_started), NOW()) 
 const PRIMARY_KEY: &str = "SELECT column_name FROM information_schema.statistics \
     WHERE table_schema = coalesce(?, database()) AND table_name = ? AND index_name = 'PRIMARY' \
     ORDER BY seq_in_index";
+const TABLES: &str = "SELECT table_schema, table_name FROM information_schema.tables \
+    WHERE table_type IN ('BASE TABLE', 'SYSTEM VERSIONED') \
+    AND table_schema NOT IN ('mysql', 'sys', 'performance_schema')";
 /// The server gives a transaction's start in whole seconds, from a list that may be a moment old.
 const MARGIN: Duration = Duration::from_secs(2);
 
@@ -208,6 +211,20 @@ async fn probe(
             .unwrap_or_default();
     }
     Ok((shape, placeholders))
+}
+
+/// The server lists only those on which the user has some privilege.
+pub(super) async fn tables(
+    source: &DatabaseSource,
+    password: Option<&str>,
+) -> Result<Vec<TableName>> {
+    let list = async |mut connection: Conn| {
+        connection.query_drop(BEGIN[0]).await?;
+        let named = |(schema, name)| TableName { schema: Some(schema), name };
+        let tables = connection.query_map(TABLES, named).await?;
+        connection.disconnect().await.map(|()| tables)
+    };
+    list(connect(source, password, None).await?).await.map_err(|error| explain(source, &error))
 }
 
 impl Snapshot {

@@ -3,7 +3,7 @@
 use lakemark_core::{
     ReadOptions, Type,
     config::Rows,
-    ports::{SourceColumn, TableShape},
+    ports::{LoggedTable, SourceColumn, TableShape},
 };
 use tokio_postgres::{
     Client, Column,
@@ -51,6 +51,7 @@ impl Catalog {
         client: &Client,
         rows: &Rows,
         options: &ReadOptions,
+        logged: Option<&LoggedTable>,
     ) -> DriverResult<Self> {
         let relation = relation(rows, '"');
         let statement = client.prepare(&format!("SELECT * FROM {relation} s")).await?;
@@ -69,7 +70,11 @@ impl Catalog {
         // Only what cannot be read is left out, as loaded rows may be known by any other column.
         let is_read = |column: &&Column| {
             let is_in = |names: &[String]| names.iter().any(|name| name == column.name());
-            !is_in(&unreadable) || is_in(&key) || options.column_for(column.name()).is_some()
+            let is_unlogged = logged.is_some_and(|table| is_in(&table.unlogged_columns));
+            !is_unlogged
+                && (!is_in(&unreadable)
+                    || is_in(&key)
+                    || options.column_for(column.name()).is_some())
         };
         let mut catalog =
             Self { shape: TableShape::default(), type_names: Vec::new(), selections: Vec::new() };
@@ -82,6 +87,8 @@ impl Catalog {
                 sequences.iter().find(fills_column).map(|row| row.try_get(2)).transpose()?;
             let described = describe(column, sequence);
             catalog.type_names.push(type_name(column));
+            // A copy must spell money as the log does.
+            let options = Some(options).filter(|_| logged.is_none());
             catalog.selections.push(selection(column, &described.ty, options));
             catalog.shape.columns.push(described);
         }
@@ -138,10 +145,10 @@ fn type_name(column: &Column) -> String {
 
 /// Arrays are printed as JSON, which the loader can parse. Money is printed as the server's locale
 /// has it, unless the job declares it a number.
-fn selection(column: &Column, ty: &Type, options: &ReadOptions) -> String {
+fn selection(column: &Column, ty: &Type, options: Option<&ReadOptions>) -> String {
     let name = format!("s.{}", quoted(column.name(), '"'));
     let declared =
-        options.declared(options.renamed(column.name())).and_then(|column| column.ty.as_ref());
+        options.and_then(|options| options.declared(options.renamed(column.name()))?.ty.as_ref());
     let wants_text = declared.is_none_or(|ty| *ty == Type::String);
     match ty {
         _ if *column.type_() == PgType::MONEY && !wants_text => format!("{name}::numeric"),

@@ -1,6 +1,9 @@
 //! PostgreSQL: `COPY` from one snapshot, which parallel readers share.
 
+mod arrays;
 mod catalog;
+mod log;
+mod pgoutput;
 
 use std::{net::IpAddr, pin::pin, sync::Arc, time::Duration};
 
@@ -11,11 +14,12 @@ use futures::{TryStreamExt, future::try_join_all, stream::BoxStream};
 use lakemark_core::{
     Error, ReadOptions, Result,
     config::{DatabaseSource, Tls},
-    ports::{Bound, Moment, RowRange, Session, SortKey, TableShape, Time},
+    ports::{Bound, LoggedTable, Moment, RowRange, Session, SortKey, TableName, TableShape, Time},
 };
+pub(super) use log::Log;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio_postgres::{
-    Client, Config,
+    Client, Config, Row,
     config::{Host, SslMode},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -46,6 +50,10 @@ const MOMENT: &str = "SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::int8
 const BIND_VALUES: &str = "SELECT set_config('lakemark.value' || place, value, true) \
     FROM unnest($1::text[]) WITH ORDINALITY v(value, place)";
 
+const TABLES: &str = "SELECT n.nspname::text, c.relname::text \
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+    WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition \
+    AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'";
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 
 type DriverResult<T> = Result<T, tokio_postgres::Error>;
@@ -149,13 +157,20 @@ async fn connect(
 }
 
 /// Starts the transaction, and notes which others are open.
-async fn begin(client: &Client) -> DriverResult<Moment> {
+async fn begin(client: &Client, logged: Option<&LoggedTable>) -> DriverResult<Moment> {
     let time = |micros: i64| Time::from_timestamp_micros(micros).unwrap_or_default();
 
     // Before the snapshot: a transaction that it misses must still be open, or not yet begun, when
     // this is asked.
     let oldest_start: Option<i64> = client.query_one(OLDEST_START, &[]).await?.try_get(0)?;
     client.batch_execute(BEGIN).await?;
+    if let Some(table) = logged {
+        // To a snapshot from before a rewrite, the table is empty. This keeps out only such
+        // commands, as reading it would.
+        client
+            .batch_execute(&format!("LOCK TABLE {} IN ACCESS SHARE MODE", table.sql_name))
+            .await?;
+    }
     let row = client.query_one(MOMENT, &[]).await?;
 
     Ok(Moment {
@@ -208,11 +223,22 @@ async fn copy(
     pieces.finish().await
 }
 
+pub(super) async fn tables(
+    source: &DatabaseSource,
+    password: Option<&str>,
+) -> Result<Vec<TableName>> {
+    let rows = connect(source, password, None).await?.query(TABLES, &[]).await;
+    let named = |row: &Row| Ok(TableName { schema: row.try_get(0)?, name: row.try_get(1)? });
+    rows.and_then(|rows| rows.iter().map(named).collect()).map_err(|error| explain(source, &error))
+}
+
 impl Snapshot {
+    /// Of a `logged` table, it has only the rows and columns that the log is about.
     pub(super) async fn open(
         source: &DatabaseSource,
         password: Option<String>,
         options: &ReadOptions,
+        logged: Option<&LoggedTable>,
     ) -> Result<Self> {
         let password = password.as_deref();
         let explain = |error| explain(source, &error);
@@ -224,10 +250,15 @@ impl Snapshot {
         };
         let (leader, address) =
             connect_first(source, host, |address| connect(source, password, address)).await?;
-        let moment = begin(&leader).await.map_err(explain)?;
-        let catalog = Catalog::read(&leader, &source.rows, options).await.map_err(explain)?;
+        let moment = begin(&leader, logged).await.map_err(explain)?;
+        let catalog =
+            Catalog::read(&leader, &source.rows, options, logged).await.map_err(explain)?;
 
-        let sql = Sql::new(&source.rows, &catalog.shape, '"');
+        let mut sql = Sql::new(&source.rows, &catalog.shape, '"');
+        if logged.is_some_and(|table| !table.is_partitioned) {
+            // The log has the rows of a table that inherits from it under that table's name.
+            sql.from.insert_str(0, "ONLY ");
+        }
         let shares = sql.shares(source, &catalog.shape, |column| {
             format!("hashtext({column}::text) & 2147483647")
         })?;

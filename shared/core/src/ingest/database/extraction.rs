@@ -59,6 +59,20 @@ impl Rest {
 }
 
 impl Extraction {
+    /// One that is to be its run's last, and has read nothing yet.
+    pub(super) fn new(mode: WriteMode, primary_key: Vec<String>, basis: &Basis) -> Self {
+        Self {
+            mode,
+            follows: basis.head.checkpointed_by.clone(),
+            primary_key,
+            manifest: basis.new_manifest(),
+            tally: Tally::default(),
+            rest: None,
+            merge: None,
+            is_last: true,
+        }
+    }
+
     /// Goes on from where an earlier owner of `batch` saved it, in a new snapshot.
     pub(super) async fn resume(
         load: &Load<'_>,

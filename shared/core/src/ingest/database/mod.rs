@@ -1,38 +1,42 @@
 //! A database table or query as a source.
 
+mod compare;
 mod cursor;
 mod deduplicator;
 mod extraction;
 mod keys;
+mod lines;
+mod log;
+mod mend;
 
-use std::{cell::RefCell, future::ready, sync::Arc};
+use std::{cell::RefCell, sync::Arc};
 
+pub use compare::{Comparison, DifferingRange};
 use cursor::Cursor;
 use deduplicator::RowDeduplicator;
 use extraction::{Extraction, Rest};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use keys::sort_keys;
-use lakemark_formats::{Chunk, Type};
+use lakemark_formats::{Chunk, SourceFile};
+use lines::{Lines, columns_of};
+pub use log::SlotReport;
+pub(crate) use log::{Capture, Update};
 
 use super::{
     Load, Loader, Tally,
-    account::lost_schema_race,
-    output_root,
     progress::Ending,
     sequence_prefix,
-    sink::{Sequence, Sink},
+    sink::Sequence,
     source::{Advance, CursorSource, Start},
-    stream::{DecodePipeline, FileProgress, Halt},
 };
 use crate::{
     Error, ErrorKind, Result,
     commit::{Basis, OpenBatch, Prepared},
-    config::{BookmarkMode, DatabaseSource, Rows, Source, WriteMode},
+    config::{BookmarkMode, DatabaseSource, Source, WriteMode},
     ledger::{Manifest, SourceCheckpoint},
     model::Reached,
     ports::{RowRange, Session, SourceColumn, TableShape},
     rewrite::AtDeadline,
-    write::Writer,
 };
 
 /// Invocations in a row that may end within a step.
@@ -75,12 +79,21 @@ impl<'a> Extract<'a> {
         Self { source, session, reading, deduplicator: RefCell::new(None) }
     }
 
-    /// The `_source_file` of its rows.
-    fn key(&self) -> String {
-        match &self.source.rows {
-            Rows::Table(table) => format!("{}/{table}", self.source.url),
-            Rows::Query(_) => self.source.url.clone(),
-        }
+    /// The rows that are new.
+    fn chunks(&self, file: Arc<SourceFile>) -> impl Stream<Item = Result<Chunk>> {
+        let columns = columns_of(self.session.shape());
+        let lines = stream::iter(&self.reading.stretches)
+            .then(async |Stretch { range, is_tracked }| {
+                Ok::<_, Error>(self.session.read(range).await?.map_ok(|lines| (lines, *is_tracked)))
+            })
+            .try_flatten();
+        lines.map_ok(move |(lines, is_tracked)| {
+            let lines = match self.deduplicator.borrow_mut().as_mut() {
+                Some(deduplicator) => deduplicator.new_rows(lines, is_tracked),
+                None => lines,
+            };
+            Chunk::of_lines(file.clone(), columns.clone(), lines)
+        })
     }
 
     /// The cursor to commit, once every row has been through the deduplicator.
@@ -125,14 +138,9 @@ impl<'a> CursorSource for Database<'a> {
         let load = self.load;
         let is_divisible = load.deadline.is_set() && extract.reading.next.is_none();
         let mut extraction = Extraction {
-            mode: load.mode,
-            follows: start.basis.head.checkpointed_by.clone(),
-            primary_key,
-            manifest: start.basis.new_manifest(),
-            tally: Tally::default(),
             rest: Rest::whole(self.source, extract.session.shape()).filter(|_| is_divisible),
-            merge: None,
             is_last: extract.reading.is_last,
+            ..Extraction::new(load.mode, primary_key, &start.basis)
         };
         if extraction.rest.is_some() {
             extraction.read_rest(load, batch, &start.basis, extract).await?;
@@ -262,69 +270,13 @@ impl Load<'_> {
         manifest: &mut Manifest,
         tally: &mut Tally,
     ) -> Result<()> {
-        let loader = self.loader;
-        let key = extract.key();
-        let session = &extract.session;
-        let file = loader.source_file("", Vec::new());
-        let columns: Arc<[(String, Type)]> = session
-            .shape()
-            .columns
-            .iter()
-            .map(|column| (column.name.clone(), column.ty.clone()))
-            .collect();
-
-        let lines = stream::iter(&extract.reading.stretches)
-            .then(async |Stretch { range, is_tracked }| {
-                Ok::<_, Error>(session.read(range).await?.map_ok(|lines| (lines, *is_tracked)))
-            })
-            .try_flatten();
-        let chunks = lines.map_ok(|(lines, is_tracked)| {
-            let lines = match extract.deduplicator.borrow_mut().as_mut() {
-                Some(deduplicator) => deduplicator.new_rows(lines, is_tracked),
-                None => lines,
-            };
-            Chunk::of_lines(file.clone(), columns.clone(), lines)
-        });
-        let chunks = chunks.try_filter(|chunk| ready(chunk.size() > 0));
-
-        let lookups = loader.latest_lookups(manifest).await?;
+        let file = self.loader.source_file("", Vec::new());
         let sequence = match self.mode {
             WriteMode::Upsert => Sequence::After(sequence_prefix(basis.head.sequence, part)),
             _ => Sequence::None,
         };
-        let mut pipeline = DecodePipeline {
-            batch,
-            shaper: Arc::new(loader.shaper(&batch.id, &basis.schema, &lookups).await?),
-            file: file.clone(),
-            sink: Sink::new(batch, &key, sequence),
-        };
-        let mut file_progress = FileProgress::new(basis.source.clone());
-        let mut warnings = Vec::new();
-        let fill = async |writer: &mut Writer<'_>| {
-            if pipeline.decode(chunks, &mut file_progress, writer).await? != Halt::Ended {
-                self.deadline.check(&loader.runtime)?;
-                return Err(Error::bug("a typed source refuted its own types"));
-            }
-            let verdict = file_progress.output.findings.verdict(&file.options);
-            warnings = verdict.map_err(|bad| Error::from(bad).about(&key))?;
-            pipeline.sink.flush(&mut file_progress.output).await?;
-            self.agree_on_columns(basis, &file_progress).await
-        };
-        let writer = Writer::for_load(batch, output_root(&loader.settings, self.mode));
-        manifest.adds.extend(writer.collect(fill).await?);
-
-        self.account_for(batch, &key, file_progress.output, warnings, manifest, tally).await;
-        Ok(())
-    }
-
-    /// Adds the new columns of the rows that were read to the job's schemas.
-    async fn agree_on_columns(&self, basis: &Basis, read: &FileProgress) -> Result<()> {
-        if read.schema != read.base {
-            let agreed = self.loader.committer.grow_source_schema(&read.schema, self.run).await?;
-            if !agreed.covers(&read.schema) {
-                return Err(lost_schema_race());
-            }
-        }
-        self.agree_on_result(basis, &read.output).await
+        let chunks = extract.chunks(file.clone()).boxed_local();
+        let lines = Lines { source: extract.source, file, chunks, sequence };
+        self.write_lines(batch, basis, lines, manifest, tally).await
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch},
+    array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray},
     buffer::BooleanBuffer,
     compute::prep_null_mask_filter,
     datatypes::{DataType, Field, Schema},
@@ -14,7 +14,10 @@ use super::Columns;
 use crate::{
     Error, Result,
     commit::OpenBatch,
-    model::DataFile,
+    model::{
+        DataFile,
+        rows::{DELETES, SEQUENCE},
+    },
     write::{Sorted, SortedRows, Sorter},
 };
 
@@ -74,8 +77,16 @@ pub(super) fn deletes(changes: &RecordBatch) -> &BooleanBuffer {
     changes.column(changes.num_columns() - 1).as_boolean().values()
 }
 
+pub(super) fn sequences(rows: &RecordBatch) -> Result<&StringArray> {
+    let sequences = rows.column_by_name(SEQUENCE).and_then(|column| column.as_string_opt());
+    sequences.ok_or_else(|| Error::bug("changes have no sequence"))
+}
+
 fn with_deletes(columns: &Columns, rows: &RecordBatch) -> Result<RecordBatch> {
     let deletes = match columns.delete_when.as_ref().map(|test| test.evaluate(rows)).transpose()? {
+        None if columns.is_of_log => {
+            BooleanArray::from_unary(sequences(rows)?, |rank| rank.ends_with(DELETES))
+        }
         None => BooleanArray::from(BooleanBuffer::new_unset(rows.num_rows())),
         Some(deletes) if deletes.null_count() > 0 => prep_null_mask_filter(&deletes),
         Some(deletes) => deletes,

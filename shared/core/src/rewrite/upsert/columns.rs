@@ -20,6 +20,9 @@ pub(super) struct Columns {
     /// The key, and what orders a key's versions.
     pub(super) order: Order,
     pub(super) delete_when: Option<Box<dyn Predicate>>,
+    /// The changes are from a database's log. They say themselves which are deletes, and none comes
+    /// late, so they need no tombstones.
+    pub(super) is_of_log: bool,
     /// What a tombstone keeps of a row. It starts with the columns of `order`.
     pub(super) of_tombstones: Vec<usize>,
     pub(super) tombstones: TableReader,
@@ -63,6 +66,7 @@ impl Columns {
             partition_by: partition::columns(schema, &settings.partition_by)?,
             order: Order { key, ties },
             delete_when: condition.map(|test| test.bind(schema, environment)).transpose()?,
+            is_of_log: settings.mirrors_log(),
             of_tombstones,
             tombstones: TableReader::new(io, &settings.tombstone_root(), remembered),
             identity,

@@ -11,6 +11,7 @@ mod keys;
 mod round;
 mod search;
 mod tombstones;
+mod unchanged;
 mod winners;
 
 use std::{collections::BTreeMap, mem};
@@ -18,6 +19,7 @@ use std::{collections::BTreeMap, mem};
 use columns::Columns;
 use round::Upsert;
 use serde::{Deserialize, Serialize};
+pub(crate) use unchanged::fill_unchanged;
 
 use super::{Lineage, row_set::RowSet};
 use crate::{
@@ -105,7 +107,8 @@ impl Merge {
             checkpoint = SourceCheckpoint { cursor: checkpoint.cursor, ..Default::default() };
         }
 
-        let columns = Columns::new(committer, &stored.schema, &self.primary_key)?;
+        let schema = manifest.schema.as_ref().unwrap_or(&stored.schema);
+        let columns = Columns::new(committer, schema, &self.primary_key)?;
         let mut upsert = Upsert::new(batch, &columns, table, &manifest.adds, at_deadline);
         let work = async {
             if self.basis != basis {

@@ -106,9 +106,11 @@ impl<'a, 'r> Winners<'a, 'r> {
             |rows: &RecordBatch, picks: BooleanBuffer| filter_record_batch(rows, &picks.into());
 
         TableReader::count_lineage(&pick(&rows, &is_due & &!&is_row)?, &mut self.dropped)?;
-        self.tombstones
-            .write(pick(&rows.project(&self.columns.of_tombstones)?, is_tombstone)?)
-            .await?;
+        if !self.columns.is_of_log {
+            self.tombstones
+                .write(pick(&rows.project(&self.columns.of_tombstones)?, is_tombstone)?)
+                .await?;
+        }
         Ok(pick(&rows, is_row)?)
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::update::Seen;
 use crate::{
-    config::Waits,
+    config::{Settings, Waits},
     model::{Schedule, Time},
 };
 
@@ -66,6 +66,28 @@ impl Signal {
 }
 
 impl TriggerState {
+    /// The earliest time at which a trigger may fire or the table may count as stale. The start of
+    /// time stands for every tick.
+    pub(super) fn next_due(&self, settings: &Settings, loaded_at: Option<Time>) -> Option<Time> {
+        let (triggers, always) = (&settings.triggers, Time::default());
+        let is_watching = triggers.on_update.is_some()
+            || (triggers.on_arrival.is_some() && self.arrival.latest.is_some())
+            || (triggers.reconcile.is_some() && self.wants_reconciling);
+        let slot = triggers.schedule.as_ref().and_then(|schedule| match self.scheduled_to {
+            Some(last) => schedule.next_after(last, settings.read.time_zone),
+            None => Some(always),
+        });
+        let since = loaded_at.or(self.watched_since).unwrap_or(always);
+        let times = [
+            is_watching.then_some(always),
+            slot,
+            triggers.continuous.then(|| self.continue_at.unwrap_or(always)),
+            triggers.reconcile.map(|period| self.reconciled.unwrap_or(always) + period),
+            triggers.stale_after.filter(|_| self.stale_since != Some(since)).map(|it| since + it),
+        ];
+        times.into_iter().flatten().min()
+    }
+
     /// However many slots have passed, they make one run.
     pub(super) fn fire_schedule(&mut self, schedule: &Schedule, zone: Tz, now: Time) -> bool {
         let is_due = schedule

@@ -39,6 +39,31 @@ impl Scheduler {
     /// With a queue, the work that this starts goes there. Without one it is returned, for the
     /// caller to do.
     pub(crate) async fn tick(&self, deadline: &Deadline) -> Result<Worked> {
+        let Some(members) = &self.members else { return self.tick_alone(deadline).await };
+        let (mut worked, outcome) = Box::pin(members.tick(deadline)).await;
+        let outcome = outcome.and(self.tick_alone(deadline).await.map(|own| worked.add(own)));
+        unless_fault(worked, outcome.err())
+    }
+
+    /// When the job next needs a tick, unless something is written to its items before.
+    pub(in crate::scheduler) async fn next_tick(&self) -> Result<Option<Time>> {
+        let (control, head, pending, has_mail) = futures::try_join!(
+            self.control(),
+            self.ledger.find_head(),
+            self.ledger.pending_ids(),
+            self.outbox.has_undelivered()
+        )?;
+        let head = head.map(|head| head.value);
+        let is_unsettled = !pending.is_empty() || head.iter().any(|head| head.plan.is_some());
+        if is_unsettled || has_mail || !control.running.is_empty() || !control.waiting.is_empty() {
+            return Ok(Some(Time::default()));
+        }
+        let loaded_at = head.and_then(|head| head.loaded_at);
+        Ok(control.triggers.next_due(&self.settings, loaded_at).filter(|_| !control.suspended))
+    }
+
+    /// As [`Self::tick`], but not for any members.
+    pub(in crate::scheduler) async fn tick_alone(&self, deadline: &Deadline) -> Result<Worked> {
         let [control, head] =
             self.ledger.get_raw([self.control_key(), self.ledger.head_key()]).await?;
         let control = self.ledger.decode_some::<Control>(control)?;
@@ -65,13 +90,7 @@ impl Scheduler {
         let worked = self.do_tick(decided, saved).await?;
         or_noted(self.registrar.register_table().await, &mut fault);
 
-        match fault {
-            Some(error) if worked.next.is_empty() => return Err(error),
-            // The caller must still get the work.
-            Some(error) => tracing::error!("{error}"),
-            None => {}
-        }
-        Ok(worked)
+        unless_fault(worked, fault)
     }
 
     /// Also has workers continue the `saved` batches.
@@ -97,6 +116,16 @@ impl Scheduler {
         let next = self.begin_all(&decided.slots, work).await?;
         Ok(Worked { next, dead_runs, ..Worked::default() })
     }
+}
+
+fn unless_fault(worked: Worked, fault: Option<Error>) -> Result<Worked> {
+    match fault {
+        Some(error) if worked.next.is_empty() => return Err(error),
+        // The caller must still get the work.
+        Some(error) => tracing::error!("{error}"),
+        None => {}
+    }
+    Ok(worked)
 }
 
 /// Goes on with nothing after an error, and keeps the first in `fault`.
