@@ -70,3 +70,35 @@ def test_a_mirror_of_a_log_is_mended_and_goes_on(project: Project, postgres: Dat
 
     assert project.run()["rows"]["written"] == 2
     project.assert_mirrors(postgres, "orders", "notes")
+
+
+def test_a_mended_row_that_comes_back_is_loaded(project: Project, postgres: Database) -> None:
+    postgres.execute(CREATE, FILL)
+    project.read_from(postgres, 'tables = ["*"]')
+    project.run()
+    postgres.execute("DELETE FROM orders WHERE id = 9")
+    project.cli("verify", "--mend", "--yes")
+    postgres.execute("INSERT INTO orders VALUES (9, 9)")
+
+    project.run()
+
+    assert project.table("orders").ids() == list(range(1, 10))
+
+
+def test_a_mirror_is_copied_anew_when_its_rows_would_be_stored_otherwise(
+    project: Project, postgres: Database
+) -> None:
+    postgres.execute(
+        "CREATE TABLE orders (id int PRIMARY KEY, mail text, codes char(3)[])",
+        "INSERT INTO orders VALUES (1, 'a@x', '{a}'), (2, 'b@x', '{b}')",
+        "CREATE PUBLICATION lakemark FOR ALL TABLES",
+    )
+    project.capture(postgres, 'drop = ["mail"]')
+    project.run()
+    project.capture(postgres)
+    postgres.execute("UPDATE orders SET codes = '{c}' WHERE id = 1")
+
+    project.run()
+
+    expected = [(1, "a@x", ["c  "]), (2, "b@x", ["b  "])]
+    assert project.table("orders").tuples("id", "mail", "codes") == expected

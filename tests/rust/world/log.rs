@@ -144,6 +144,7 @@ impl LoggedDatabase {
             }],
         };
         Some(LoggedTable {
+            closed_schema: None,
             name: name.clone(),
             is_logged: true,
             is_published,

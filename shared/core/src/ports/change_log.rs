@@ -53,6 +53,8 @@ pub struct LoggedTable {
     pub is_published: bool,
     pub has_row_filter: bool,
     pub is_readable: bool,
+    /// Its schema as SQL spells it, if the user may not use that.
+    pub closed_schema: Option<String>,
     /// It and each of its partitions has a key that the log gives for updates and deletes.
     pub is_keyed: bool,
     /// Its size, roughly.

@@ -152,6 +152,10 @@ fn selection(column: &Column, ty: &Type, options: Option<&ReadOptions>) -> Strin
     let wants_text = declared.is_none_or(|ty| *ty == Type::String);
     match ty {
         _ if *column.type_() == PgType::MONEY && !wants_text => format!("{name}::numeric"),
+        // The log keeps the padding that a cast to text would drop.
+        _ if *column.type_() == PgType::BPCHAR_ARRAY && options.is_none() => {
+            format!("to_json({name})")
+        }
         Type::List(element) if **element == Type::String => format!("to_json({name}::text[])"),
         Type::List(_) => format!("to_json({name})"),
         _ => name,

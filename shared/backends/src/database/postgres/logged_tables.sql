@@ -57,6 +57,8 @@ SELECT a.place, json_build_object(
     'is_published', p.is_root_published OR coalesce(p.are_leaves_published, p.is_named, false),
     'has_row_filter', p.has_row_filter,
     'is_readable', has_schema_privilege(a.schema_id, 'USAGE') AND has_table_privilege(a.id, 'SELECT'),
+    'closed_schema',
+        CASE WHEN NOT has_schema_privilege(a.schema_id, 'USAGE') THEN quote_ident(a.nspname) END,
     'is_keyed', p.is_keyed,
     'pages', p.pages,
     'unlogged_columns', coalesce(c.unlogged, '[]'),

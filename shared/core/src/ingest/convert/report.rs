@@ -3,7 +3,7 @@
 use super::{Conversion, Converted};
 use crate::{
     Error, Result,
-    config::{OnOverwrite, WriteMode},
+    config::{OnOverwrite, WriteMode, is_dms_full_load},
     ingest::progress::Part,
     ledger::{FileOutcome, FileRecord},
     model::EventKind,
@@ -27,6 +27,9 @@ impl Conversion<'_> {
         if has_earlier_rows {
             let effect = if replaces {
                 "its new rows replace the old"
+            } else if committer.settings.changes.dms_full_load.is_some() && is_dms_full_load(key) {
+                "it was loaded again, beside its earlier rows. DMS may have reloaded the table, which \
+                 only a job that upserts DMS's own files can follow"
             } else {
                 "it was loaded again, beside its earlier rows; see `on_overwrite`"
             };

@@ -17,6 +17,7 @@ use serde::Serialize;
 
 use super::{
     Capture, Extract, Reading, Stretch,
+    deduplicator::RowDeduplicator,
     lines::schema_for,
     log::{Feeds, Pending, rank},
 };
@@ -86,6 +87,8 @@ pub(super) struct Comparer<'a> {
     pub(super) differing: HashSet<u64>,
     /// The source has several rows with one of those.
     pub(super) has_repeated_key: bool,
+    /// It has met every row that the cursor has seen and that the source still has.
+    pub(super) overlap: Option<RowDeduplicator>,
 }
 
 #[derive(Clone)]
@@ -218,6 +221,7 @@ impl<'a> Comparer<'a> {
             sequence,
             differing: HashSet::new(),
             has_repeated_key: false,
+            overlap: None,
         })
     }
 
@@ -339,9 +343,10 @@ impl<'a> Comparer<'a> {
         let in_flight = self.shaped(chunks).map_ok(|shaped| shaped.rows.batch);
         self.gather(in_flight, IN_FLIGHT, &mut sorter).await?;
 
+        self.overlap = self.extract.deduplicator.take().filter(|_| self.extract.reading.is_last);
         self.extract.reading =
             Reading::of(Stretch { range: RowRange::default(), is_tracked: false });
-        self.extract.deduplicator.take();
+
         self.gather(self.source_rows().map_ok(|(rows, _)| rows), SOURCE, &mut sorter).await?;
         let stored = self.reader().rows(table.files().cloned().collect());
         self.gather(stored.map_ok(|(_, rows)| rows), TABLE, &mut sorter).await?;

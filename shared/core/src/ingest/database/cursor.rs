@@ -269,6 +269,12 @@ impl Cursor {
         RowDeduplicator::new(identity, &self.seen)
     }
 
+    /// This cursor without the seen rows that `deduplicator` has not met, so that one which comes
+    /// back is loaded.
+    pub(super) fn without_deleted(self, deduplicator: RowDeduplicator) -> Self {
+        Self { seen: deduplicator.still_there(self.seen), ..self }
+    }
+
     /// This cursor with the rows that `deduplicator` has tracked in place of those that it had
     /// seen.
     pub(super) fn having_seen(self, deduplicator: RowDeduplicator) -> Self {

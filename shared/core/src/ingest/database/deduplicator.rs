@@ -57,6 +57,15 @@ impl RowDeduplicator {
         Self { identity, loaded, tracked: Vec::new() }
     }
 
+    /// `seen`, from which it was made, without the rows that have not come by.
+    pub(super) fn still_there(mut self, mut seen: Hashes) -> Hashes {
+        seen.0.retain(|hash| {
+            let unmet = self.loaded.get_mut(hash).filter(|count| **count > 0);
+            unmet.map(|count| *count -= 1).is_none()
+        });
+        seen
+    }
+
     pub(super) fn into_seen(mut self) -> Hashes {
         self.tracked.sort_unstable();
         Hashes(self.tracked)

@@ -8,7 +8,10 @@ use arrow::{
 };
 use futures::TryStreamExt;
 
-use super::compare::{Comparer, Comparison, MAX_MENDED};
+use super::{
+    compare::{Comparer, Comparison, MAX_MENDED},
+    cursor::Cursor,
+};
 use crate::{
     Error, Result,
     commit::{Basis, OpenBatch, Prepared},
@@ -34,7 +37,7 @@ impl Load<'_> {
                 if comparer.differing.is_empty() {
                     return Ok((Prepared::Empty, found));
                 }
-                Ok((Box::pin(self.replace_rows(&comparer, &basis, batch)).await?.into(), found))
+                Ok((Box::pin(self.replace_rows(&mut comparer, &basis, batch)).await?.into(), found))
             };
             self.transact(&basis.head, prepare).await
         };
@@ -44,7 +47,7 @@ impl Load<'_> {
 
     async fn replace_rows(
         &self,
-        comparer: &Comparer<'_>,
+        comparer: &mut Comparer<'_>,
         basis: &Basis,
         batch: &OpenBatch<'_>,
     ) -> Result<Manifest> {
@@ -62,7 +65,13 @@ impl Load<'_> {
         }
 
         let mut manifest = basis.new_manifest();
-        let checkpoint = committer.manifests.source_checkpoint(&basis.head).await?;
+        let mut checkpoint = committer.manifests.source_checkpoint(&basis.head).await?;
+        if let Some(overlap) = comparer.overlap.take()
+            && let Some(cursor) = checkpoint.cursor::<Cursor>()?
+        {
+            checkpoint.cursor =
+                serde_json::to_value(cursor.without_deleted(overlap)).map_err(Error::bug)?;
+        }
         manifest.source_checkpoint = Some(checkpoint);
         if let Some(rewriter) = Rewriter::new(batch, &basis.head).await? {
             let goes = |rows: &_| comparer.differ(rows);

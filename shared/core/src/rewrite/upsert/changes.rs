@@ -16,6 +16,7 @@ use crate::{
     commit::OpenBatch,
     model::{
         DataFile,
+        error::shell_word,
         rows::{DELETES, SEQUENCE},
     },
     write::{Sorted, SortedRows, Sorter},
@@ -49,7 +50,7 @@ impl Changes {
                 break;
             }
             current = index;
-            check_keys(columns, &rows)?;
+            check_keys(&committer.settings.name, columns, &rows)?;
             sorter.push(with_deletes(columns, &rows)?).await?;
         }
 
@@ -105,14 +106,17 @@ pub(super) fn with_unnamed<const N: usize>(
     Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), [rows.columns(), &more].concat())?)
 }
 
-fn check_keys(columns: &Columns, changes: &RecordBatch) -> Result<()> {
+fn check_keys(job: &str, columns: &Columns, changes: &RecordBatch) -> Result<()> {
     let mut key = columns.order.key.iter().zip(columns.key_fields());
     let Some((_, field)) = key.find(|&(&index, _)| changes.column(index).null_count() > 0) else {
         return Ok(());
     };
     let name = field.name();
+    // A copy takes its types from the database again, unless the config has others.
+    let declare = if columns.is_of_log { ", and declare that type under `columns`" } else { "" };
     Err(Error::blocked(format!(
         "the key {name:?} is null in a row, or does not fit its column. Widen it with \
-         `lakemark schema JOB --retype {name}=TYPE`"
+         `lakemark schema {} --retype {name}=TYPE`{declare}",
+        shell_word(job)
     )))
 }

@@ -98,7 +98,10 @@ impl Feed {
         if !self.is_mirror {
             let time = commit.time.format("%F %T%.6f+00");
             self.lines.extend(format!("{op}\t{}\t{time}\t", commit.transaction).into_bytes());
-            let names = (!unchanged.is_empty()).then(|| serde_json::json!(unchanged).to_string());
+            let options = &table.loader.settings.read;
+            let names: Vec<_> =
+                unchanged.iter().filter_map(|name| options.column_for(name)).collect();
+            let names = (!names.is_empty()).then(|| serde_json::json!(names).to_string());
             self.push_cells(&[names.map_or(Cell::Null, |names| Cell::Text(names.into()))]);
         } else if op == "delete" {
             rank.push(DELETES);

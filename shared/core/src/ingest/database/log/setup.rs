@@ -7,8 +7,9 @@ use crate::{
     Error, Result,
     config::log::CHANGE_COLUMNS,
     ingest::Loader,
-    model::rows::SEQUENCE,
+    model::{digest::digest, rows::SEQUENCE},
     ports::{LogSetup, LoggedTable},
+    shape::sign,
 };
 
 /// `ONLY` keeps out the tables that inherit from it, which may have no key.
@@ -19,6 +20,30 @@ fn in_publication(table: &LoggedTable) -> String {
 /// Once a table without a key is published, the database refuses its own users' updates to it.
 fn is_safe_to_publish(table: &LoggedTable) -> bool {
     table.is_logged && table.is_keyed
+}
+
+/// Differs once a row would be stored otherwise than before, as a mirror must then be copied anew.
+async fn shaping_digest(loader: &Loader) -> Result<String> {
+    const KEYS: [&str; 11] = [
+        "select",
+        "drop",
+        "rename",
+        "constants",
+        "hash",
+        "columns",
+        "new_columns",
+        "time_zone",
+        "date_format",
+        "timestamp_format",
+        "decimal_comma",
+    ];
+    let settings = &loader.settings;
+    let spelt = |key: &&str| Some(format!("{key} = {}\n", settings.keys.get(*key)?));
+    let mut shaping: String = KEYS.iter().filter_map(spelt).collect();
+    if let Some((_, key)) = &settings.shaping.hash {
+        shaping += &sign(&loader.secrets.reveal(key).await?, b"")?;
+    }
+    Ok(if shaping.is_empty() { shaping } else { format!("/{}", &digest(shaping.as_bytes())[..12]) })
 }
 
 impl Capture<'_> {
@@ -83,8 +108,9 @@ impl Capture<'_> {
             format!("{name} is a view or an unlogged table, so the log has nothing of it; {leave}")
         } else if !table.is_published && !is_safe_to_publish(&table) {
             format!(
-                "{name} has no key, so it must stay out of the publication: updates to it would \
-                 fail. Give it a primary key and the default replica identity, or {leave}"
+                "{name} has no key that the log can use, so it must stay out of the publication: \
+                 updates to it would fail. Give it a primary key that is not deferrable, and it and \
+                 its partitions the default replica identity, or {leave}"
             )
         } else if table.has_row_filter {
             format!("the publication has only some rows of {name}. Take its WHERE out, or {leave}")
@@ -96,6 +122,9 @@ impl Capture<'_> {
             if table.layout.key.iter().any(|key| table.unlogged_columns.contains(key)) {
                 table.layout.key.clear();
             }
+            if settings.mirrors_log() {
+                table.layout.identity += &shaping_digest(loader).await?;
+            }
             return Ok(table);
         } else {
             let LogSetup { user, publication, .. } = self.log.setup().await?;
@@ -103,6 +132,10 @@ impl Capture<'_> {
                 format!("ALTER PUBLICATION {publication} ADD TABLE {};", in_publication(&table));
             let needs = [
                 (!table.is_published).then_some(add),
+                table
+                    .closed_schema
+                    .as_ref()
+                    .map(|schema| format!("GRANT USAGE ON SCHEMA {schema} TO {user};")),
                 (!table.is_readable).then(|| format!("GRANT SELECT ON {name} TO {user};")),
             ];
             let lack = if table.is_published { "readable" } else { "in the publication" };
