@@ -107,6 +107,16 @@ Parameters:
     Default: "false"
     AllowedValues: ["true", "false"]
     Description: Calls AWS at its FIPS endpoints, which only some regions have. Not with TransferAcceleration.
+  IcebergInGlue:
+    Type: String
+    Default: "false"
+    AllowedValues: ["true", "false"]
+    Description: Choose true if jobs keep Iceberg tables in GlueDatabase, as compaction then commits there too.
+  TableBucketArn:
+    Type: String
+    Default: ""
+    AllowedPattern: "(arn:[^:]+:s3tables:[^/]+/[^/]+)?"
+    Description: The S3 Tables bucket in which jobs have their targets or inputs.
   SecretArns:
     Type: String
     Default: ""
@@ -234,6 +244,9 @@ Conditions:
   SendsEncryption: !Not [!Equals [!Ref S3Encryption, ""]]
   SendsKey: !And [!Condition HasKey, !Condition SendsEncryption, !Not [!Equals [!Ref S3Encryption, AES256]]]
   HasOtherKeys: !Not [!Equals [!Ref OtherKeyArns, ""]]
+  CommitsInGlue: !Equals [!Ref IcebergInGlue, "true"]
+  CommitsUnderKey: !And [!Condition CommitsInGlue, !Condition HasOtherKeys]
+  HasTableBucket: !Not [!Equals [!Ref TableBucketArn, ""]]
   HasSecrets: !Not [!Equals [!Ref SecretArns, ""]]
   HasTopics: !Not [!Equals [!Ref TopicArns, ""]]
   HasBuses: !Not [!Equals [!Ref EventBusArns, ""]]
@@ -639,6 +652,40 @@ Resources:
                 - !Sub
                   - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
                   - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+          - !If
+            - CommitsInGlue
+            - Sid: CommitToIceberg
+              Effect: Allow
+              Action: ["glue:GetTable", "glue:CreateTable", "glue:UpdateTable"]
+              Resource:
+                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                - !Sub
+                  - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
+                  - Table: !If [HasConfig, "*", !Ref JobName]
+            - !Ref AWS::NoValue
+          - !If
+            - CommitsUnderKey
+            - Sid: UseCatalogKeyForIceberg
+              Effect: Allow
+              Action: ["kms:Decrypt", "kms:Encrypt", "kms:GenerateDataKey"]
+              Resource: !Split [",", !Ref OtherKeyArns]
+              Condition:
+                StringLike:
+                  kms:ViaService: [glue.*.amazonaws.com]
+            - !Ref AWS::NoValue
+          - !If
+            - HasTableBucket
+            - Sid: WriteTableBucket
+              Effect: Allow
+              Action:
+                - s3tables:CreateTable
+                - s3tables:GetTableMetadataLocation
+                - s3tables:UpdateTableMetadataLocation
+                - s3tables:GetTableData
+                - s3tables:PutTableData
+              Resource: [!Ref TableBucketArn, !Sub "${TableBucketArn}/table/*"]
+            - !Ref AWS::NoValue
           - !If
             - HasKey
             - Sid: UseKey

@@ -94,7 +94,7 @@ def test_every_environment_variable_is_listed() -> None:
     code = "".join(file.read_text("utf-8") for file in sources)
     table = doc("config.md").partition("## Environment variables")[2].partition("## Keys")[0]
 
-    listed = set(re.findall(r"`(LAKEMARK_\w+)`", table))
+    listed = set(re.findall(r"`(LAKEMARK_\w+?)(?:(?<=_VAR_)NAME)?`", table))
 
     assert listed == set(re.findall(r'"(LAKEMARK_(?!TEST_)\w+)"', code))
 

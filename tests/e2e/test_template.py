@@ -37,6 +37,8 @@ EVERYTHING = {
     "LedgerTable": "kept",
     "GlueDatabase": "",
     "TransferAcceleration": "true",
+    "IcebergInGlue": "true",
+    "TableBucketArn": "arn:aws:s3tables:us-east-1:123456789012:bucket/tables",
     "KmsKeyArn": "arn:aws:kms:us-east-1:123456789012:key/own",
     "OtherKeyArns": "arn:aws:kms:us-east-1:123456789012:key/other",
     "SecretArns": "arn:aws:secretsmanager:us-east-1:123456789012:secret:a-AbCdEf",
@@ -627,3 +629,12 @@ def test_an_attached_bucket_feeds_the_queue_and_keeps_its_notifications(landing:
     bodies = [json.loads(message["Body"]) for message in messages]
     assert [body["detail"]["object"]["key"] for body in bodies if "detail" in body] == ["in/a.csv"]
     assert s3.get_bucket_notification_configuration(Bucket=name)["QueueConfigurations"] == theirs
+
+
+def test_every_function_may_commit_to_iceberg_when_asked() -> None:
+    bucket = EVERYTHING["TableBucketArn"]
+    stack = Stack(IcebergInGlue="true", TableBucketArn=bucket)
+
+    for grants in map(stack.grants, FUNCTIONS):
+        assert {"glue:GetTable", "glue:CreateTable", "glue:UpdateTable"} <= grants.keys()
+        assert grants["s3tables:UpdateTableMetadataLocation"] == {bucket, f"{bucket}/table/*"}

@@ -130,6 +130,36 @@ fn an_old_job_makes_about_as_many_requests_as_a_young_one() {
 }
 
 #[test]
+fn an_old_iceberg_table_commits_as_cheaply_as_a_young_one() {
+    let commits = std::env::var("LAKEMARK_TEST_COMMITS").map_or(600, |n| n.parse().unwrap());
+    simulate(async || {
+        let (world, deadline) = (World::new(1), Deadline::new(None));
+        let config = format!(
+            "[jobs.t]\nsource = {SOURCE:?}\ntarget = \"{UNWATCHED}t/\"\ntable_format = \"iceberg\"\n\
+             compaction = {{ min_age = \"0s\", retention = \"1d\", log_retention = \"1d\" }}"
+        );
+        let job = world.link().job_of(&config, Tuning::default(), false);
+        // For each period between compactions: its requests, and the largest metadata file.
+        let mut costs = Vec::new();
+        for period in 0..commits / COMMITS_PER_COMPACTION {
+            world.with(|state| state.store_requests = 0);
+            for number in (0..COMMITS_PER_COMPACTION).map(|n| period * COMMITS_PER_COMPACTION + n) {
+                arrive(&world, &job, &format!("{number}.csv"), number).await;
+                sleep(Duration::from_secs(60)).await;
+            }
+            costs.push(world.with(|state| {
+                let files = state.files.iter().filter(|(name, _)| name.contains("/metadata/"));
+                (state.store_requests, files.map(|(_, (file, _))| file.size).max().unwrap())
+            }));
+            job.compact(false, &deadline).await.unwrap();
+        }
+        let (young, old) = (costs[2], costs[costs.len() - 1]);
+        println!("young: {young:?}\nold: {old:?}");
+        assert!(old.0 <= young.0 + ALLOWANCE && old.1 <= young.1 * 11 / 10);
+    });
+}
+
+#[test]
 fn deleting_some_of_many_held_files_releases_them_at_the_next_scan() {
     simulate(async || {
         let (world, deadline) = (World::new(1), Deadline::new(None));

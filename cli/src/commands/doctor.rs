@@ -152,6 +152,7 @@ fn needs_aws(project: &Project, jobs: &[Job]) -> bool {
         .flat_map(|job| [job.settings().source_folder(), job.settings().target()])
         .flatten();
     project.state.starts_with("dynamodb://")
+        || jobs.iter().any(|job| job.settings().is_managed())
         || locations.any(|location| is_in_s3(project, location))
 }
 

@@ -9,13 +9,18 @@ use std::{
 use lakemark_core::{
     Error, Job, Result, Transform,
     config::{Config, Surroundings, Variables, suggest},
-    ports::{Compute, Ledger, Ports, Queue, Tuning},
+    ports::{CatalogName, Compute, Ledger, Ports, Queue, Tuning},
 };
 use lakemark_sql::DataFusion;
 
 use crate::{
-    Aws, DynamoLedger, S3Store, SqliteLedger, Sqs, SystemClock, aws::Glue, database::Servers,
-    notifier::Destinations, router::Router, secrets::SecretStore, system::SystemRandom,
+    Aws, DynamoLedger, S3Store, SqliteLedger, Sqs, SystemClock,
+    aws::{Catalogs, S3Tables, TableBuckets},
+    database::Servers,
+    notifier::Destinations,
+    router::Router,
+    secrets::SecretStore,
+    system::SystemRandom,
 };
 
 const DEFAULT_CONFIG: &str = "lakemark.toml";
@@ -206,18 +211,20 @@ impl Project {
         };
         let secrets = Arc::new(SecretStore::new(aws.clone()));
 
+        let router = Router {
+            s3: S3Store::new(aws.clone()),
+            folders: crate::FolderStore::default(),
+            local_buckets: local_buckets.clone(),
+        };
+        let tables = Arc::new(S3Tables::new(aws.clone()));
         let ports = Ports {
             ledger,
-            store: Arc::new(Router {
-                s3: S3Store::new(aws.clone()),
-                folders: crate::FolderStore::default(),
-                local_buckets: local_buckets.clone(),
-            }),
+            store: Arc::new(TableBuckets { store: router, tables: tables.clone() }),
             clock: Arc::new(SystemClock),
             random: Arc::new(SystemRandom::new()?),
             queue: work_queue,
             notifier: Arc::new(Destinations { aws: aws.clone(), secrets: secrets.clone() }),
-            catalog: Arc::new(Glue(aws.clone())),
+            catalog: Arc::new(Catalogs::new(aws.clone(), tables)),
             secrets,
             database: Arc::new(Servers),
             compute: Compute::threads(),
@@ -230,7 +237,8 @@ impl Project {
 
     /// The location of what a user wrote on a command line.
     pub fn locate(written: &str) -> String {
-        if written.contains("://") { written.to_owned() } else { absolute(Path::new(""), written) }
+        let is_remote = written.contains("://") || CatalogName::is_of_table_bucket(written);
+        if is_remote { written.to_owned() } else { absolute(Path::new(""), written) }
     }
 
     /// As [`Self::locate`], for a folder: the result ends with one slash.

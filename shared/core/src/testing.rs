@@ -23,9 +23,9 @@ use crate::{
     ingest::Loader,
     model::lock,
     ports::{
-        Catalog, CatalogTable, ChangeLog, Clock, Compute, Creation, Database, Item, Key, Ledger,
-        Notifier, Object, Page, Ports, Random, Secrets, Session, Span, Store, TableName, Time,
-        Tuning, Undelivered, Upload, Write, Written,
+        Catalog, CatalogName, CatalogTable, ChangeLog, Clock, Compute, Creation, Database, Item,
+        Key, Ledger, NextMetadata, Notifier, Object, Page, Pointer, Ports, Race, Random, Secrets,
+        Session, Span, Store, TableName, Time, Tuning, Undelivered, Upload, Write, Written,
         sql::{Condition, Engine, Query},
     },
 };
@@ -279,6 +279,18 @@ impl Notifier for Absent {
 
 #[async_trait]
 impl Catalog for Absent {
+    async fn find(&self, _: &CatalogName) -> Result<Option<Pointer>> {
+        Err(Error::config("there is no catalog"))
+    }
+
+    async fn reserve(&self, _: &CatalogName) -> Result<String> {
+        Err(Error::config("there is no catalog"))
+    }
+
+    async fn swap(&self, _: &CatalogName, _: Option<&Pointer>, _: &NextMetadata) -> Result<Race> {
+        Err(Error::config("there is no catalog"))
+    }
+
     async fn register(&self, _: &CatalogTable) -> Result<Creation> {
         Err(Error::config("there is no catalog"))
     }

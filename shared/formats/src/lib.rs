@@ -40,7 +40,7 @@ mod xml;
 
 pub use chrono_tz::Tz;
 pub use chunk::Chunk;
-pub use compression::Compression;
+pub use compression::{Compression, without_gzip};
 pub use csv::{Delimiter, Dialect};
 pub use decode::{
     Decoded, MISSING, SURPLUS,
@@ -65,11 +65,12 @@ pub use schema::{
     stored_fields,
     types::Type,
 };
-pub use typed::{Footer, ParquetFile, in_table_types};
+pub use typed::{FieldNames, Footer, Overlay, ParquetFile, in_table_types, read_avro};
 pub use widen::{Needs, Widening, widen};
 pub use write::{
     Encodings, ParquetWriter, RowGroup,
     conform::conform,
     exact::{Misfit, conform_exactly},
+    metrics::Metrics,
     stats::Stats,
 };

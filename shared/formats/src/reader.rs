@@ -7,7 +7,7 @@ use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BadContent, Chunk, Compression, Dialect, Format, Glob, Input, ReadOptions, Schema,
+    BadContent, Chunk, Compression, Dialect, Format, Glob, Input, Overlay, ReadOptions, Schema,
     archive::{self, Archive, Member, Tar, zip},
     chunk::Content,
     csv::{CsvReader, Quoting},
@@ -39,6 +39,8 @@ pub struct SourceFile {
     pub folder_bytes: usize,
     /// See [`ReadOptions`].
     pub options: Arc<ReadOptions>,
+    /// For a Parquet file that belongs to a table.
+    pub overlay: Overlay,
 }
 
 /// What a file turned out to be.
@@ -447,7 +449,7 @@ impl Reader {
         let reader = match format {
             Format::Avro => TypedReader::avro(stream, self.input.size(), target)?,
             Format::Orc => TypedReader::orc(self.whole(stream)?, target)?,
-            _ => TypedReader::parquet(self.whole(stream)?, target)?,
+            _ => TypedReader::parquet(self.whole(stream)?, &self.file.overlay, target)?,
         };
         self.description.notes.extend(notes);
         Ok(Records::Typed(reader))

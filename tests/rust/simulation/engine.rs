@@ -18,7 +18,10 @@ use lakemark_formats::{Encodings, ParquetFile, ParquetWriter, RowGroup, Type};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::scenario::ARRIVALS;
+use super::{
+    iceberg_engine,
+    scenario::{ARRIVALS, Home},
+};
 use crate::world::{FOREIGN_FILES, LiveFile, Row, State, TARGET, World};
 
 const CHECKPOINT_COLUMNS: [(&str, &str); 5] = [
@@ -49,17 +52,17 @@ struct Engine<'a> {
     now: Time,
 }
 
-pub(super) async fn live(world: &World) -> Record {
+pub(super) async fn live(world: &World, iceberg: Option<Home>) -> Record {
     let mut rng = world.with(|state| state.rng.fork());
     let mut record = Record::default();
     let end = world.now() + ARRIVALS;
     while world.now() < end {
         sleep(Duration::from_millis(rng.u64(..2000))).await;
         let now = world.now();
-        world.with(|state| {
-            if !state.table.history.is_empty() {
-                Engine { state, record: &mut record, rng: &mut rng, now }.act();
-            }
+        world.with(|state| match iceberg {
+            _ if state.table.history.is_empty() => {}
+            Some(home) => iceberg_engine::act(state, &mut record, &mut rng, home, now),
+            None => Engine { state, record: &mut record, rng: &mut rng, now }.act(),
         });
     }
     record
@@ -70,7 +73,7 @@ fn read(file: &LiveFile) -> Vec<RecordBatch> {
     std::iter::from_fn(|| parquet.next_batch().unwrap()).collect()
 }
 
-fn parquet_of(batches: &[RecordBatch]) -> Bytes {
+pub(super) fn parquet_of(batches: &[RecordBatch]) -> Bytes {
     let schema = batches[0].schema();
     let mut writer = ParquetWriter::new(schema.clone()).unwrap();
     let body =

@@ -5,6 +5,7 @@
 
 mod damage;
 mod engine;
+mod iceberg_engine;
 mod scenario;
 mod worker;
 
@@ -12,12 +13,12 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use futures::future::{OptionFuture, try_join_all};
 use lakemark_core::{Deadline, Job, Outcome, Request};
-use scenario::Scenario;
+use scenario::{Home, Scenario};
 use tokio::time::sleep;
 use worker::Role;
 pub(crate) use worker::{drive, is_retryable};
 
-use crate::world::{DOWNSTREAM, FOREIGN_FILES, Guard, State, TARGET, Table, World, name, simulate};
+use crate::world::{DOWNSTREAM, FOREIGN_FILES, Guard, State, Table, World, name, simulate};
 
 const SEEDS: Range<u64> = 0..1000;
 /// Longer than any lease, turn or late write.
@@ -30,20 +31,24 @@ pub(crate) struct Trace {
     operations: BTreeSet<String>,
 }
 
-async fn play(seed: u64, lacks: Option<Guard>) -> Result<Trace, String> {
+async fn play(seed: u64, lacks: Option<Guard>, iceberg: Option<Home>) -> Result<Trace, String> {
     let world = World::new(seed);
     world.with(|state| state.lacks = lacks);
-    play_in(&world).await
+    play_as(&world, iceberg).await
 }
 
 pub(crate) async fn play_in(world: &World) -> Result<Trace, String> {
-    let scenario = Scenario::new(world);
+    play_as(world, None).await
+}
+
+async fn play_as(world: &World, iceberg: Option<Home>) -> Result<Trace, String> {
+    let scenario = Scenario::new(world, iceberg);
     let followers = scenario.follower.iter().flat_map(|config| [Role::Follower(config); 2]);
     let roles = std::iter::repeat_n(Role::Loader, scenario.workers).chain(followers);
     let ((), lived, foreign, _) = futures::join!(
         scenario.fill_source(world),
         try_join_all(roles.map(|role| worker::live(world, &scenario, role))),
-        OptionFuture::from(scenario.has_other_engine.then(|| engine::live(world))),
+        OptionFuture::from(scenario.has_other_engine.then(|| engine::live(world, iceberg))),
         OptionFuture::from(scenario.has_damage.then(|| damage::live(world))),
     );
     lived?;
@@ -104,7 +109,7 @@ fn check_end(
     table.violations.iter().chain(&downstream.violations).next().cloned().map_or(Ok(()), Err)?;
     scenario.check(&table.history, unloaded)?;
     check_foreign_rows(table, foreign)?;
-    check_files(state, TARGET, table, foreign.has_dropped_removals)?;
+    check_files(state, &scenario.target(), table, foreign.has_dropped_removals)?;
     if scenario.follower.is_some() {
         check_follower(table, downstream)?;
         check_files(state, DOWNSTREAM, downstream, false)?;
@@ -150,7 +155,7 @@ fn check_files(
 ) -> Result<(), String> {
     let in_target = state.files.keys().filter(|location| location.starts_with(target));
     let stored: BTreeSet<_> = in_target
-        .filter(|location| !location.contains("_delta_log"))
+        .filter(|location| !location.contains("_delta_log") && !location.contains("/metadata/"))
         .map(|one| name(one))
         .collect();
     let live: BTreeSet<_> = table.live.keys().map(String::as_str).collect();
@@ -169,10 +174,14 @@ fn check_files(
 }
 
 fn outcome(seed: u64, lacks: Option<Guard>) -> Result<Trace, String> {
+    outcome_as(seed, lacks, None)
+}
+
+fn outcome_as(seed: u64, lacks: Option<Guard>, iceberg: Option<Home>) -> Result<Trace, String> {
     // A world that lacks a guard may also never end.
     let played = std::panic::catch_unwind(|| {
         simulate(async || {
-            tokio::time::timeout(CALM * 30, play(seed, lacks))
+            tokio::time::timeout(CALM * 30, play(seed, lacks, iceberg))
                 .await
                 .unwrap_or_else(|_| Err("it hung".to_owned()))
         })
@@ -197,15 +206,16 @@ fn seeds() -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-#[test]
-fn every_row_ends_up_once_and_is_never_there_twice() {
+/// Plays one seed in `step` on every core, and returns the kinds of commit that there were.
+fn play_seeds(step: usize, home_of: fn(u64) -> Option<Home>) -> BTreeSet<String> {
     let threads = std::thread::available_parallelism().unwrap().get();
     let share = |first| {
         seeds()
+            .step_by(step)
             .skip(first)
             .step_by(threads)
             .map(|seed| {
-                outcome(seed, None)
+                outcome_as(seed, None, home_of(seed))
                     .map(|trace| trace.operations)
                     .map_err(|fault| format!("seed {seed}: {fault}"))
             })
@@ -221,8 +231,27 @@ fn every_row_ends_up_once_and_is_never_there_twice() {
     });
     let failures: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.clone().err()).collect();
     assert!(failures.is_empty(), "{} seeds failed:\n{}", failures.len(), failures.join("\n"));
+    outcomes.into_iter().flatten().flatten().collect()
+}
+
+#[test]
+fn the_same_holds_for_iceberg_in_a_folder_and_in_a_catalog() {
+    let home_of =
+        |seed: u64| Some(if seed.is_multiple_of(2) { Home::Folder } else { Home::Catalog });
+    let operations = play_seeds(if seeds() == SEEDS { 3 } else { 1 }, home_of);
     if seeds() == SEEDS {
-        let operations: BTreeSet<_> = outcomes.into_iter().flatten().flatten().collect();
+        let kinds = ["append", "delete", "foreign delete", "overwrite", "replace"];
+        assert_eq!(operations, kinds.map(|kind| format!("Iceberg {kind}")).into());
+    }
+    let is_noticed =
+        |seed| outcome_as(seed, Some(Guard::CatalogCondition), Some(Home::Catalog)).is_err();
+    assert!(SEEDS.into_iter().any(is_noticed), "no seed fails without the catalog's condition");
+}
+
+#[test]
+fn every_row_ends_up_once_and_is_never_there_twice() {
+    let operations = play_seeds(1, |_| None);
+    if seeds() == SEEDS {
         let own = ["CHANGE COLUMN", "DELETE", "OPTIMIZE", "WRITE"];
         let foreign =
             ["ADD COLUMNS", "DROP COLUMNS", "FOREIGN DELETE", "FOREIGN OPTIMIZE", "FOREIGN WRITE"];

@@ -25,6 +25,13 @@ pub(super) enum Mode {
     Database,
 }
 
+/// Where an Iceberg table's current version is found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Home {
+    Folder,
+    Catalog,
+}
+
 /// One version of one file.
 #[derive(Clone)]
 struct Version {
@@ -37,6 +44,7 @@ struct Version {
 pub(super) struct Scenario {
     pub(super) mode: Mode,
     pub(super) config: String,
+    pub(super) iceberg: Option<Home>,
     /// That of a second job, whose source is the first one's table.
     pub(super) follower: Option<String>,
     pub(super) has_other_engine: bool,
@@ -168,7 +176,7 @@ fn draw_version(rng: &mut Rng, mode: Mode, path: String, number: i64, file: i64)
 }
 
 impl Scenario {
-    pub(super) fn new(world: &World) -> Self {
+    pub(super) fn new(world: &World, iceberg: Option<Home>) -> Self {
         let mut rng = world.with(|state| state.rng.fork());
         let mode = rng
             .choice([
@@ -183,10 +191,10 @@ impl Scenario {
                 Mode::Database,
             ])
             .unwrap();
-        let is_plain = rng.u8(..3) == 0;
-
-        Self {
+        let is_plain = rng.u8(..3) == 0 && iceberg.is_none();
+        let mut scenario = Self {
             mode,
+            iceberg,
             config: draw_config(&mut rng, mode, is_plain),
             follower: (!is_plain && rng.u8(..5) == 0).then(|| follower_config(&mut rng)),
             has_other_engine: !is_plain && rng.u8(..3) == 0,
@@ -194,7 +202,20 @@ impl Scenario {
             tuning: draw_tuning(&mut rng),
             workers: rng.usize(2..5),
             versions: draw_versions(&mut rng, mode),
+        };
+        if iceberg.is_some() {
+            scenario.config += "\ntable_format = \"iceberg\"";
         }
+        if iceberg == Some(Home::Catalog) {
+            scenario.config = scenario.config.replace(TARGET, &scenario.target())
+                + "\nglue_table = \"db.t\"\nwork_folder = \"/lake.lakemark/\"";
+            scenario.follower = scenario.follower.map(|config| config.replace(TARGET, "glue:db.t"));
+        }
+        scenario
+    }
+
+    pub(super) fn target(&self) -> String {
+        format!("{}{TARGET}", if self.iceberg == Some(Home::Catalog) { "s3:/" } else { "" })
     }
 
     /// Elsewhere, the rows of one file belong with those of others.

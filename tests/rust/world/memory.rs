@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 use bytes::Bytes;
 use lakemark_core::{
     Error, ErrorKind, Message, Result,
-    ports::{Creation, Item, Key, Object, Page, Span, Time, Write, Written},
+    ports::{CatalogName, Creation, Item, Key, Object, Page, Span, Time, Write, Written},
 };
 
 use super::{
@@ -25,12 +25,15 @@ pub(crate) enum Guard {
     BookmarkCondition,
     PinnedRead,
     CreateIfAbsent,
+    CatalogCondition,
 }
 
 pub(crate) struct State {
     pub(crate) rng: fastrand::Rng,
     pub(crate) items: BTreeMap<Key, Item>,
     pub(crate) files: BTreeMap<String, (Object, Bytes)>,
+    /// Each Iceberg table's current metadata file.
+    pub(crate) catalog: BTreeMap<CatalogName, String>,
     pub(crate) table: Table,
     /// The table of the job that follows the first.
     pub(crate) downstream: Table,
@@ -58,6 +61,7 @@ impl State {
             files,
             table,
             downstream: Table::default(),
+            catalog: BTreeMap::new(),
             database: Rows::default(),
             logged: LoggedDatabase::default(),
             messages,
@@ -187,6 +191,9 @@ impl State {
             return Creation::Existed;
         }
         self.put(location, bytes, now);
+        if location.starts_with(TARGET) && location.ends_with(".metadata.json") {
+            self.see_iceberg_commit(location);
+        }
         Creation::Created
     }
 
@@ -197,7 +204,8 @@ impl State {
         if location.starts_with(SOURCE) || name(location).starts_with(FOREIGN_FILES) {
             self.table.violations.push(format!("{location}, which is not the job's, was deleted"));
         }
-        let is_in_target = location.starts_with(TARGET) || location.starts_with(DOWNSTREAM);
+        let is_in_target = location.trim_start_matches("s3:/").starts_with(TARGET)
+            || location.starts_with(DOWNSTREAM);
         self.table_at(location).see_deleted(location, is_in_target);
     }
 }

@@ -1,8 +1,10 @@
 //! A world in memory, whose time and chance a test controls.
 
+mod catalog;
 mod database;
 mod faults;
 mod forms;
+pub(crate) mod iceberg;
 mod log;
 mod memory;
 mod table;
@@ -19,10 +21,7 @@ pub(crate) use forms::Forms;
 use lakemark_core::{
     Error, Job, Message, Result,
     config::{Config, Destination, SecretRef, Surroundings},
-    ports::{
-        Catalog, CatalogTable, Compute, Creation, Notifier, Ports, Secrets, Time, Tuning,
-        Undelivered,
-    },
+    ports::{Compute, Notifier, Ports, Secrets, Time, Tuning, Undelivered},
 };
 pub(crate) use log::{Content, Edit};
 pub(crate) use memory::{Guard, State};
@@ -126,7 +125,7 @@ impl Link {
             random: link.clone(),
             queue: has_queue.then(|| link.clone() as _),
             notifier: link.clone(),
-            catalog: Arc::new(Absent),
+            catalog: link.clone(),
             secrets: Arc::new(Absent),
             database: link,
             compute: Compute::inline(),
@@ -154,13 +153,6 @@ impl Notifier for Link {
 }
 
 struct Absent;
-
-#[async_trait]
-impl Catalog for Absent {
-    async fn register(&self, _: &CatalogTable) -> Result<Creation> {
-        Err(Error::config("this world has no catalog"))
-    }
-}
 
 #[async_trait]
 impl Secrets for Absent {

@@ -2,11 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use async_trait::async_trait;
 use lakemark_core::{
     Error, Field, Result, Type,
     config::TableFormat,
-    ports::{Catalog, CatalogTable, Creation, Partition},
+    ports::{CatalogTable, Creation, NextMetadata, Partition, Pointer, Race},
 };
 use serde_json::{Value, json};
 
@@ -14,6 +13,8 @@ use super::{Aws, Service, fault::Fault};
 
 /// Holds the table's id, and so marks the entry as one that Lakemark may change.
 const OWNER_PARAMETER: &str = "lakemark.table_id";
+/// Points to an Iceberg table's current metadata file.
+const METADATA_PARAMETER: &str = "metadata_location";
 const PARTITIONS_PER_CALL: usize = 100;
 const HIVE_PARQUET: &str = "org.apache.hadoop.hive.ql.io.parquet";
 /// Glue refuses the whole entry if one column has more.
@@ -27,7 +28,7 @@ fn member(field: &Field, format: TableFormat) -> Option<String> {
     let name = field.name.to_lowercase();
     let is_plain = match format {
         // Spark parses fewer names than Athena does, and both take the real schema from the log.
-        TableFormat::Delta => {
+        TableFormat::Delta | TableFormat::Iceberg => {
             name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
                 && !name.starts_with(|c: char| c.is_ascii_digit())
         }
@@ -126,6 +127,7 @@ fn definition(table: &CatalogTable, existing: &Value) -> Value {
     let format = match table.format {
         TableFormat::Delta => ("spark.sql.sources.provider", "delta"),
         TableFormat::Parquet => ("classification", "parquet"),
+        TableFormat::Iceberg => ("table_type", "ICEBERG"),
     };
     let mut parameters = existing["Parameters"].as_object().cloned().unwrap_or_default();
     parameters.extend(
@@ -260,9 +262,8 @@ impl Glue {
     }
 }
 
-#[async_trait]
-impl Catalog for Glue {
-    async fn register(&self, table: &CatalogTable) -> Result<Creation> {
+impl Glue {
+    pub(super) async fn register(&self, table: &CatalogTable) -> Result<Creation> {
         warn_of_omissions(table);
         let existing = self.find_or_create(table).await?;
         if let Some(existing) = &existing {
@@ -272,5 +273,69 @@ impl Catalog for Glue {
             self.put_partitions(table, partitions).await?;
         }
         Ok(if existing.is_none() { Creation::Created } else { Creation::Existed })
+    }
+
+    /// Its token is the whole entry, since an update replaces that.
+    pub(super) async fn pointer(&self, database: &str, name: &str) -> Result<Option<Pointer>> {
+        let subject = format!("the Glue table {database}.{name}");
+        let entry =
+            match self.call("GetTable", json!({"DatabaseName": database, "Name": name})).await {
+                Err(fault) if fault.has_code(&["EntityNotFound"]) => return Ok(None),
+                answer => answer.map_err(|fault| fault.about(&subject))?["Table"].take(),
+            };
+        let Some(metadata) = entry["Parameters"][METADATA_PARAMETER].as_str() else {
+            return Err(Error::blocked(format!(
+                "{subject} is no Iceberg table. Name another, or delete that entry"
+            )));
+        };
+        Ok(Some(Pointer { metadata: Some(metadata.to_owned()), token: entry.to_string() }))
+    }
+
+    pub(super) async fn swap(
+        &self,
+        database: &str,
+        name: &str,
+        from: Option<&Pointer>,
+        to: &NextMetadata,
+    ) -> Result<Race> {
+        let existing: Value =
+            serde_json::from_str(from.map_or("null", |from| &from.token)).map_err(Error::bug)?;
+        let mut parameters = existing["Parameters"].as_object().cloned().unwrap_or_default();
+        parameters.insert("table_type".to_owned(), "ICEBERG".into());
+        if let Some(previous) =
+            parameters.insert(METADATA_PARAMETER.to_owned(), to.file.clone().into())
+        {
+            parameters.insert(format!("previous_{METADATA_PARAMETER}"), previous);
+        }
+        // Engines take the schema from the metadata. These columns are for people, and for grants.
+        let columns = columns(
+            to.columns.iter(),
+            TableFormat::Iceberg,
+            &existing["StorageDescriptor"]["Columns"],
+        );
+        let table = json!({
+            "Name": name,
+            "Description": existing["Description"].as_str().unwrap_or("Loaded by Lakemark"),
+            "TableType": "EXTERNAL_TABLE",
+            "Parameters": parameters,
+            "StorageDescriptor": {"Columns": columns, "Location": to.table},
+        });
+
+        let mut input = json!({"DatabaseName": database, "TableInput": table});
+        let (action, subject) = match from {
+            Some(_) => {
+                (input["VersionId"], input["SkipArchive"]) =
+                    (existing["VersionId"].clone(), true.into());
+                ("UpdateTable", format!("the Glue table {database}.{name}"))
+            }
+            None => ("CreateTable", format!("the Glue database {database}")),
+        };
+        match self.call(action, input).await {
+            Ok(_) => Ok(Race::Won),
+            Err(fault) if fault.has_code(&["ConcurrentModification", "AlreadyExists"]) => {
+                Ok(Race::Lost)
+            }
+            Err(fault) => Err(fault.about(&subject)),
+        }
     }
 }

@@ -1,9 +1,11 @@
 //! AWS: one configuration, loaded on first use, and a client for each service.
 
+mod catalogs;
 mod dynamodb;
 mod fault;
 mod glue;
 mod s3;
+mod s3_tables;
 mod signed;
 mod sqs;
 
@@ -14,10 +16,11 @@ use aws_config::{
     stalled_stream_protection::StalledStreamProtectionConfig, timeout::TimeoutConfig,
 };
 use aws_credential_types::Credentials;
+pub(crate) use catalogs::Catalogs;
 pub use dynamodb::DynamoLedger;
-pub(crate) use glue::Glue;
 use lakemark_core::{Error, Result};
 pub use s3::{BucketEvents, S3Store};
+pub(crate) use s3_tables::{S3Tables, TableBuckets};
 pub(crate) use signed::Service;
 pub use sqs::Sqs;
 use tokio::sync::{Mutex, OnceCell};

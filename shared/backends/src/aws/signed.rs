@@ -43,7 +43,7 @@ pub(crate) struct Service<'a> {
     name: &'static str,
     /// As `AWS_ENDPOINT_URL_…` spells it.
     id: &'static str,
-    /// What precedes the action in `x-amz-target`. Empty for a service that takes forms.
+    /// What precedes the action in `x-amz-target`. Empty for a service that takes forms or paths.
     target: &'static str,
     json_version: &'static str,
     /// Takes the place of the configured one.
@@ -60,6 +60,8 @@ impl Service<'static> {
     };
     pub(crate) const GLUE: Self =
         Self { name: "glue", id: "GLUE", target: "AWSGlue", json_version: "1.1", region: None };
+    pub(crate) const S3_TABLES: Self =
+        Self { name: "s3tables", id: "S3TABLES", target: "", json_version: "", region: None };
     pub(crate) const SECRETS_MANAGER: Self = Self {
         name: "secretsmanager",
         id: "SECRETS_MANAGER",
@@ -114,6 +116,13 @@ impl Service<'_> {
     }
 }
 
+fn parse(answer: &str) -> Result<Value, Fault> {
+    if answer.trim().is_empty() {
+        return Ok(Value::Null);
+    }
+    serde_json::from_str(answer).map_err(|_| Fault::Unanswered("its answer is not JSON".to_owned()))
+}
+
 /// The text of the first element named `tag`.
 fn element<'a>(xml: &'a str, tag: &str) -> &'a str {
     xml.split_once(&format!("<{tag}>"))
@@ -159,12 +168,21 @@ impl Aws {
             ("content-type", format!("application/x-amz-json-{}", service.json_version)),
             ("x-amz-target", format!("{}.{action}", service.target)),
         ];
-        let answer = self.retrying(service, action, &headers, input.to_string()).await?;
-        if answer.trim().is_empty() {
-            return Ok(Value::Null);
-        }
-        serde_json::from_str(&answer)
-            .map_err(|_| Fault::Unanswered("its answer is not JSON".to_owned()))
+        parse(&self.retrying(service, action, ("POST", ""), &headers, input.to_string()).await?)
+    }
+
+    /// Calls a service that takes paths: a PUT of `input`, or without one a GET.
+    pub(crate) async fn call_at(
+        &self,
+        service: Service<'_>,
+        action: &str,
+        path: &str,
+        input: Option<Value>,
+    ) -> Result<Value, Fault> {
+        let headers = [("content-type", "application/json".to_owned())];
+        let (method, body) =
+            input.map_or(("GET", String::new()), |input| ("PUT", input.to_string()));
+        parse(&self.retrying(service, action, (method, path), &headers, body).await?)
     }
 
     /// Calls a service that takes forms. The first of `fields` is the action.
@@ -176,19 +194,20 @@ impl Aws {
         let body = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
         let headers = [("content-type", "application/x-www-form-urlencoded".to_owned())];
         let (_, action) = fields[0];
-        self.retrying(service, action, &headers, body).await.map(drop)
+        self.retrying(service, action, ("POST", ""), &headers, body).await.map(drop)
     }
 
     async fn retrying(
         &self,
         service: Service<'_>,
         action: &str,
+        route: (&str, &str),
         headers: &[(&str, String)],
         body: String,
     ) -> Result<String, Fault> {
         let mut attempt = 1;
         loop {
-            let request = self.signed(service, headers, body.clone()).await?;
+            let request = self.signed(service, route, headers, body.clone()).await?;
             let fault = match self.http.send(request).await {
                 Ok(answer) if answer.is_success() => return Ok(answer.body),
                 Ok(answer) => service.refusal(action, answer.status, &answer.body),
@@ -205,12 +224,16 @@ impl Aws {
     async fn signed(
         &self,
         service: Service<'_>,
+        (method, path): (&str, &str),
         headers: &[(&str, String)],
         body: String,
     ) -> Result<http::Request<String>, Error> {
         let config = self.config().await?;
         let region = service.region.or(config.region().map(AsRef::as_ref)).unwrap_or_default();
-        let url = service.endpoint(config, region);
+        let mut url = service.endpoint(config, region);
+        if !path.is_empty() {
+            url = format!("{}/{path}", url.trim_end_matches('/'));
+        }
 
         let identity = self.credentials().await?.into();
         let parameters = SigningParams::builder()
@@ -225,7 +248,7 @@ impl Aws {
             Error::config(format!("the AWS endpoint {url} is malformed: {cause}"))
         };
         let signable = SignableRequest::new(
-            "POST",
+            method,
             &url,
             headers.iter().map(|(name, value)| (*name, value.as_str())),
             SignableBody::Bytes(body.as_bytes()),
@@ -237,7 +260,9 @@ impl Aws {
 
         let mut request = headers
             .iter()
-            .fold(http::Request::post(&url), |request, (name, value)| request.header(*name, value))
+            .fold(http::Request::builder().method(method).uri(&url), |request, (name, value)| {
+                request.header(*name, value)
+            })
             .body(body)
             .map_err(|cause| malformed(&cause))?;
         signature.apply_to_request_http1x(&mut request);

@@ -3,14 +3,13 @@
 
 use std::sync::Arc;
 
-use lakemark_formats::{Schema, same_name};
+use lakemark_formats::{Field, Schema, same_name};
 
 use super::{Committer, schema::following};
 use crate::{
     Error, Result,
-    config::TableFormat,
     ledger::{Head, Manifest, Stored, StoredSchema},
-    model::{Race, error::shell_word},
+    model::{DatePart, Race, error::shell_word},
     table::Snapshot,
 };
 
@@ -165,12 +164,26 @@ impl Committer {
              which cannot change. \
              Set them back, or load a new job into a new target",
             self.settings.name,
-            if head.format == TableFormat::Delta { "delta" } else { "parquet" },
+            head.format.name(),
             head.partition_by
         ))
     }
 
     fn check_partitions(&self, schema: &Schema, table: &Snapshot) -> Result<()> {
+        let stored = schema.stored();
+        let parts = self.settings.shaping.date_parts.iter();
+        let hidden: Vec<_> =
+            parts.filter(|it| it.hidden_source(&stored).is_some()).map(DatePart::column).collect();
+        if let Some(Field { name, .. }) =
+            table.hidden_columns().iter().find(|it| !hidden.contains(&it.name))
+        {
+            let (source, unit) = name.rsplit_once('_').unwrap_or_default();
+            return Err(Error::config(format!(
+                "the table of job {:?} is partitioned by the {unit} of {source:?} in UTC. Have \
+                 \"{unit}({source})\" in `partition_by`, and leave `time_zone` out",
+                self.settings.name
+            )));
+        }
         let wanted = &self.settings.partition_by;
         let actual = table.partition_columns();
         let in_table = |name: &String| schema.column(name).map(|column| &column.name);

@@ -42,7 +42,9 @@ impl Registrar {
     /// Follows the commit and is no part of it, so a refusing catalog never holds up a load. Each
     /// tick catches up.
     pub(crate) async fn register_table(&self) -> Result<()> {
-        let Some((database, name)) = self.settings.glue_table.clone() else { return Ok(()) };
+        // An Iceberg table's entry changes with each of its commits.
+        let glue_table = self.settings.glue_table.clone().filter(|_| !self.settings.is_iceberg());
+        let Some((database, name)) = glue_table else { return Ok(()) };
         let key = self.ledger.key("job", "catalog");
         let full_name = format!("{database}.{name}");
         let [head, stored] = self.ledger.get_raw([self.ledger.head_key(), key.clone()]).await?;

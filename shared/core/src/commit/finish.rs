@@ -172,22 +172,27 @@ impl Committer {
                 work.iter().all(|(batch, manifest)| allows(table, agreed_epoch, batch, manifest));
             let schema =
                 work.iter().fold(schema, |schema, (_, manifest)| manifest.applied_to(schema));
-            let transaction = Transaction {
+            let edits = edits(work);
+            let mut transaction = Transaction {
                 job: &self.settings.name,
                 table_id: &head.table_id,
                 partition_by: &head.partition_by,
                 app_id: head.app_id(),
                 txn: head.txn,
-                outcome_id: match (is_swap, can_apply) {
-                    (true, true) => Some(head.applied_id()),
-                    (false, false) => Some(head.refused_id()),
-                    _ => None,
-                },
-                is_blind_append: !(is_swap && can_apply),
+                outcome_id: is_swap.then(|| head.applied_id()),
+                is_blind_append: !is_swap,
                 now: self.runtime.now(),
-                schema: can_apply.then(|| (schema, stored.mark())),
-                edits: &if can_apply { edits(work) } else { Vec::new() },
+                nonce: self.runtime.random(),
+                schema: Some((schema, stored.mark())),
+                edits: &edits,
             };
+            let can_apply = can_apply && self.table.accepts(table, &transaction);
+            if !can_apply {
+                transaction.outcome_id = (!is_swap).then(|| head.refused_id());
+                (transaction.is_blind_append, transaction.edits) = (true, &[]);
+                // A table cannot begin without a schema.
+                transaction.schema.take_if(|_| table.is_some());
+            }
             if self.table.commit(snapshot, &transaction).await? == Race::Won {
                 // After a stall longer than the log's retention, the entry may have been free
                 // because it expired.

@@ -73,7 +73,7 @@ impl Committer {
         let settings = Arc::new(settings);
         Self {
             manifests: Manifests::new(ledger.clone(), io.store.clone(), &settings.work_folder),
-            table: table::of_job(io.store.clone(), &settings),
+            table: table::of_job(&io, &settings),
             outbox: Outbox {
                 settings: settings.clone(),
                 runtime: runtime.clone(),

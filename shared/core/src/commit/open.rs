@@ -24,7 +24,7 @@ use crate::{
         error::warn_on_error,
     },
     ports::{Write, Written},
-    table::{Home, partition::Partition},
+    table::{FieldIds, Home, partition::Partition},
 };
 
 /// How long cancelled work may take to reach its own end.
@@ -86,6 +86,8 @@ pub(crate) struct OpenBatch<'a> {
     is_lost: Cell<bool>,
     /// Read when the first file of a partition is begun.
     adopted_homes: OnceCell<BTreeMap<Partition, Home>>,
+    /// For Iceberg, from its first data file on.
+    field_ids: OnceCell<RefCell<FieldIds>>,
 }
 
 impl<'a> OpenBatch<'a> {
@@ -174,6 +176,7 @@ impl<'a> OpenBatch<'a> {
             written: RefCell::default(),
             is_lost: Cell::new(false),
             adopted_homes: OnceCell::new(),
+            field_ids: OnceCell::new(),
         }
     }
 
@@ -197,6 +200,12 @@ impl<'a> OpenBatch<'a> {
 
     /// Saves a struct for whoever takes the batch over.
     pub(crate) async fn save(&self, progress: &impl Serialize) -> Result<()> {
+        if let Some(ids) = self.field_ids.get().map(|ids| ids.borrow().clone()) {
+            self.committer
+                .manifests
+                .write_work_json(&self.field_ids_location(&self.owner), &ids)
+                .await?;
+        }
         self.committer
             .manifests
             .write_work_json(&self.progress_location(&self.owner), progress)
@@ -205,8 +214,30 @@ impl<'a> OpenBatch<'a> {
 
     /// What an earlier owner saved last.
     pub(crate) async fn saved<T: DeserializeOwned>(&self) -> Result<T> {
-        let location = self.progress_location(&self.status().saved_by.unwrap_or_default());
-        self.committer.manifests.read_work_json(&location).await
+        let (committer, owner) = (self.committer, self.status().saved_by.unwrap_or_default());
+        let of_ids = self.field_ids_location(&owner);
+        if committer.settings.is_iceberg() && committer.io.store.stat(&of_ids).await?.is_some() {
+            let read = async || committer.manifests.read_work_json(&of_ids).await.map(RefCell::new);
+            self.field_ids.get_or_try_init(read).await?;
+        }
+        committer.manifests.read_work_json(&self.progress_location(&owner)).await
+    }
+
+    fn field_ids_location(&self, owner: &WorkerId) -> String {
+        self.committer.settings.work_file(&format!("progress/{}-{owner}.ids.json", self.id))
+    }
+
+    /// The ids for the fields of its data files, which all its owners must agree on.
+    pub(crate) async fn field_ids(&self) -> Result<&RefCell<FieldIds>> {
+        let table = &self.committer.table;
+        let of_table = async || {
+            let snapshot = match table.cached() {
+                None => table.latest().await?,
+                cached => cached,
+            };
+            Ok(RefCell::new(FieldIds::of(snapshot.as_deref())))
+        };
+        self.field_ids.get_or_try_init(of_table).await
     }
 
     /// Where the files of the partition go in which `columns` have these `values`.

@@ -64,9 +64,14 @@ impl Committer {
         let store = &self.io.store;
         let target = &self.settings.target;
         let first_in = async |folder: &str| table::first_file(store.as_ref(), folder).await;
-        let log_folder = format!("{}_delta_log/", self.settings.log_root());
+        let is_iceberg = self.settings.is_iceberg();
+        let log_folder = format!(
+            "{}_delta_log/",
+            if is_iceberg { target.clone() } else { self.settings.log_root() }
+        );
         let (in_target, in_log) = futures::try_join!(first_in(target), first_in(&log_folder))?;
-        let snapshot = if in_log.is_some() { self.table.latest().await? } else { None };
+        let snapshot =
+            if is_iceberg || in_log.is_some() { self.table.latest().await? } else { None };
 
         if let Some(owner) = snapshot.as_deref().and_then(Snapshot::job) {
             return Ok(Some(Error::blocked(format!(
@@ -75,6 +80,12 @@ impl Committer {
                  Use the job name and `state` that it was written with, restore the ledger, \
                  or choose an empty target",
                 self.settings.name
+            ))));
+        }
+        if is_iceberg && snapshot.is_some() {
+            return Ok(Some(Error::blocked(format!(
+                "{} is a table that this job did not make. Choose another name, or drop it",
+                self.settings.log_root().trim_end_matches('/')
             ))));
         }
         let foreign = if adopting { in_log } else { in_log.or(in_target) };

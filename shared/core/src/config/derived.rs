@@ -3,7 +3,7 @@
 use super::{FileSource, Rule, Settings, Source, TableFormat};
 use crate::{
     Error, Result,
-    model::{Time, digest::digest, sql::Environment},
+    model::{CatalogName, Time, digest::digest, sql::Environment},
 };
 
 const S3_KEY_BYTES: usize = 1024;
@@ -69,6 +69,15 @@ impl Settings {
 
     pub(crate) fn is_plain_parquet(&self) -> bool {
         self.table_format == TableFormat::Parquet
+    }
+
+    pub(crate) fn is_iceberg(&self) -> bool {
+        self.table_format == TableFormat::Iceberg
+    }
+
+    /// Its table is in a table bucket, whose service compacts it and cleans it up.
+    pub fn is_managed(&self) -> bool {
+        CatalogName::is_of_table_bucket(&self.target)
     }
 
     pub(crate) fn work_file(&self, path: &str) -> String {

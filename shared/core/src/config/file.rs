@@ -44,9 +44,9 @@ pub(crate) struct File {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a job, as a table under [jobs.NAME]")]
 pub(crate) struct JobFile {
-    /// A folder, an `s3://` prefix, a `postgres://` or `mysql://` URL, or `table:` before a job's name or a Delta table's location. With `{table}` in a folder or prefix, each folder there is a job of its own.
+    /// A folder, an `s3://` prefix, a `postgres://` or `mysql://` URL, or `table:` before a job's name, a table's location or `glue:DATABASE.TABLE`. With `{table}` in a folder or prefix, each folder there is a job of its own.
     pub(crate) source: Option<String>,
-    /// The table's folder or `s3://` prefix. A family's has `{table}` in it, and may have `{schema}`.
+    /// The table's folder or `s3://` prefix, or for Iceberg `TABLE_BUCKET_ARN/NAMESPACE/TABLE`. A family's has `{table}` in it, and may have `{schema}`.
     pub(crate) target: Option<String>,
     /// Where manifests, quarantine and staging go. Default: `<target>.lakemark/`.
     pub(crate) work_folder: Option<String>,
@@ -64,9 +64,9 @@ pub(crate) struct JobFile {
     pub(crate) partition_by: Vec<String>,
     /// The size at which a data file is closed. An upserted table's are smaller until it has 64 of this size. Default: `128MB`.
     pub(crate) target_file_size: Option<Text<Size>>,
-    /// With `plain`, data files use only the encodings that Spark before 3.3 reads. Default: `compact`.
-    pub(crate) parquet_encodings: Encodings,
-    /// `DATABASE.TABLE` in the Glue Data Catalog, created and kept current.
+    /// With `plain`, data files use only the encodings that Spark before 3.3 reads. Default: `compact`, and `plain` for Iceberg.
+    pub(crate) parquet_encodings: Option<Encodings>,
+    /// `DATABASE.TABLE` in the Glue Data Catalog, created and kept current. An Iceberg table commits through it.
     pub(crate) glue_table: Option<String>,
 
     /// Globs: only files, and members of archives, that match one are loaded.
@@ -287,7 +287,7 @@ pub(crate) struct ArrivalFile {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a table, such as { tables = [\"raw\"] }")]
 pub(crate) struct UpdateFile {
-    /// Names of jobs, or locations of Delta tables.
+    /// Names of jobs, or tables as `table:` names them.
     pub(crate) tables: Vec<String>,
     /// Whether one table or every table must have gained data. Default: `any`.
     pub(crate) when: When,
@@ -323,9 +323,9 @@ pub(crate) struct CompactionFile {
     pub(crate) min_age: Option<Text<Period>>,
     /// Columns to sort compacted files by.
     pub(crate) sort_by: Vec<String>,
-    /// How long files that left a Delta table stay readable. Default: `7d`.
+    /// How long files that left a Delta or Iceberg table stay readable. Default: `7d`.
     pub(crate) retention: Option<Text<Period>>,
-    /// How long Delta log entries are kept. Default: `30d`.
+    /// How long Delta's log entries and Iceberg's earlier metadata are kept. Default: `30d`.
     pub(crate) log_retention: Option<Text<Period>>,
     /// How long runs stay in the history. Default: `90d`.
     pub(crate) run_retention: Option<Text<Period>>,
@@ -337,6 +337,18 @@ pub enum TableFormat {
     #[default]
     Delta,
     Parquet,
+    Iceberg,
+}
+
+impl TableFormat {
+    /// As the config spells it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Delta => "delta",
+            Self::Parquet => "parquet",
+            Self::Iceberg => "iceberg",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use lakemark_formats::same_name;
+use lakemark_formats::{Encodings, same_name};
 use serde::Deserialize;
 use toml::Table;
 
 use super::{
-    Fault, OnOverwrite, OnUpstreamRemoval, Resolved, Surroundings, WriteMode, check_apart,
+    Fault, OnOverwrite, OnUpstreamRemoval, Resolved, Surroundings, TableFormat, WriteMode,
+    check_apart,
     file::CompactionFile,
     reading::{self, Reading},
     relevance, require,
@@ -121,7 +122,11 @@ impl Reader {
                 .target_file_size
                 .as_ref()
                 .map_or(DEFAULT_FILE_BYTES, |size| size.0.0),
-            parquet_encodings: job.parquet_encodings,
+            parquet_encodings: job.parquet_encodings.unwrap_or(match job.table_format {
+                // Spark's Iceberg reader fails on the others.
+                TableFormat::Iceberg => Encodings::Plain,
+                _ => Encodings::Compact,
+            }),
             glue_table: job.glue_table.as_deref().map(glue_table).transpose()?,
             lease,
             read: options,
@@ -192,7 +197,7 @@ fn check_writing(job: &Settings) -> Result<(), Fault> {
              `lakemark reset` when it stops",
         )?;
         require(
-            upstream.log_root == upstream.data_root
+            upstream.format != Some(TableFormat::Parquet)
                 || rebuilds
                 || job.write_mode == WriteMode::Overwrite,
             "source",
@@ -225,7 +230,7 @@ fn compaction(written: &CompactionFile) -> Compaction {
 }
 
 /// The database's name and the table's.
-fn glue_table(written: &str) -> Result<(String, String), Fault> {
+pub(super) fn glue_table(written: &str) -> Result<(String, String), Fault> {
     let is_name = |name: &str| {
         !name.is_empty() && name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_' | '-'))
     };

@@ -47,7 +47,10 @@ pub use variables::Variables;
 
 pub use values::{Instant, SecretRef, Size};
 
-use crate::{Result, Transform, model::sql::Engine};
+use crate::{
+    Result, Transform,
+    model::{CatalogName, sql::Engine},
+};
 
 /// A checked config.
 #[derive(Clone)]
@@ -85,6 +88,20 @@ impl Surroundings {
             variables: Variables::default(),
             transforms: Vec::new(),
             sql: Box::new(sql),
+        }
+    }
+
+    /// As [`Self::folder`] for a table, which may also be in a table bucket.
+    pub(crate) fn table_folder(&self, written: &str) -> Result<String, String> {
+        if !CatalogName::is_of_table_bucket(written) {
+            return self.folder(written);
+        }
+        let location = format!("{}/", written.trim_end_matches('/'));
+        match CatalogName::split(&location) {
+            Some((_, "")) => Ok(location),
+            _ => Err(format!(
+                "write {written:?} as arn:aws:s3tables:REGION:ACCOUNT:bucket/BUCKET/NAMESPACE/TABLE"
+            )),
         }
     }
 

@@ -1,12 +1,25 @@
 //! Checking the folders that a job writes to, and that they are apart from all others.
 
 use super::{Fault, JobFile, Settings, TableFormat, default_work_folder, job::Reader, require};
+use crate::model::CatalogName;
 
 impl Reader {
     /// The job's target and its work folder.
     pub(super) fn places(&self, job: &JobFile) -> Result<(String, String), Fault> {
         let written = job.target.as_deref().ok_or(("", "it needs a `target`".to_owned()))?;
-        let target = self.around.folder(written).map_err(|message| ("target", message))?;
+        let target = self.around.table_folder(written).map_err(|message| ("target", message))?;
+        if CatalogName::is_of_table_bucket(&target) {
+            require(
+                job.table_format == TableFormat::Iceberg,
+                "target",
+                "a table bucket holds only Iceberg; set `table_format = \"iceberg\"`",
+            )?;
+            require(
+                job.work_folder.is_some(),
+                "target",
+                "a table bucket has no room for Lakemark's own files; set `work_folder` to an s3:// prefix",
+            )?;
+        }
         let work_folder = match &job.work_folder {
             Some(written) => {
                 self.around.folder(written).map_err(|message| ("work_folder", message))?
@@ -20,7 +33,7 @@ impl Reader {
         };
         let is_one_kind = target.starts_with("s3://") == work_folder.starts_with("s3://");
         require(
-            is_one_kind || job.table_format == TableFormat::Delta,
+            is_one_kind || job.table_format != TableFormat::Parquet,
             "work_folder",
             "a plain Parquet table and its `work_folder` must both be in S3, or both be folders",
         )?;

@@ -8,7 +8,7 @@ use lakemark_formats::{
 };
 
 use super::{
-    Fault, JobFile, Surroundings, WriteMode,
+    Fault, JobFile, Surroundings, TableFormat, WriteMode,
     column::declared,
     file::Preset,
     log, require,
@@ -249,8 +249,9 @@ fn add_partitions(
 ) -> Result<Vec<String>, Fault> {
     let mut partition_by: Vec<String> = Vec::new();
     for written in &job.partition_by {
-        let part = DatePart::parse(written, options.time_zone)
-            .map_err(|message| ("partition_by", message))?;
+        let part =
+            DatePart::parse(written, options.time_zone, job.table_format == TableFormat::Iceberg)
+                .map_err(|message| ("partition_by", message))?;
         let name = part.as_ref().map_or(written.clone(), DatePart::column);
         require(
             !OWN_COLUMNS.contains(&name.as_str()),
@@ -276,6 +277,7 @@ fn add_partitions(
         shaping.date_parts.extend(part);
         partition_by.push(name);
     }
+    DatePart::hide_only_finest(&mut shaping.date_parts);
     Ok(partition_by)
 }
 

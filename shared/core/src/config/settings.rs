@@ -9,7 +9,7 @@ use super::{
     TableFormat, Tls, When, WriteMode,
 };
 use crate::model::{
-    DatePart, EventKind, PathPattern, Schedule, TableName, Time, Transform,
+    CatalogName, DatePart, EventKind, PathPattern, Schedule, TableName, Time, Transform,
     sql::{Condition, Query},
 };
 
@@ -123,14 +123,24 @@ pub enum Rows {
     Query(String),
 }
 
-/// A Delta table that a job reads or waits for.
+/// A table that a job reads or waits for.
 #[derive(Clone, Debug)]
 pub(crate) struct Upstream {
     /// As the config wrote it.
     pub(crate) name: String,
-    /// The folder that holds `_delta_log`.
+    /// `None` for a folder that may hold either Delta or Iceberg.
+    pub(crate) format: Option<TableFormat>,
+    /// See [`Settings::log_root`].
     pub(crate) log_root: String,
     pub(crate) data_root: String,
+}
+
+impl Upstream {
+    /// The table in a folder, or with a [`CatalogName`].
+    pub(crate) fn at(name: &str, root: String) -> Self {
+        let format = CatalogName::split(&root).map(|_| TableFormat::Iceberg);
+        Self { name: name.to_owned(), format, log_root: root.clone(), data_root: root }
+    }
 }
 
 /// What is done to rows between decoding and writing.
@@ -391,16 +401,23 @@ impl Settings {
         of_destinations.flatten().chain(self.shaping.hash.iter().map(|(_, key)| key))
     }
 
-    /// The folder that holds `_delta_log`. A plain Parquet table keeps its log to itself.
+    /// Where the table's versions are found: a folder, or a [`CatalogName`]. A plain Parquet table
+    /// keeps its log to itself.
     pub(crate) fn log_root(&self) -> String {
-        log_root(self.table_format, &self.target, &self.work_folder)
+        log_root(self.table_format, &self.target, &self.work_folder, self.glue_table.as_ref())
     }
 }
 
-pub(super) fn log_root(format: TableFormat, target: &str, work_folder: &str) -> String {
-    match format {
-        TableFormat::Delta => target.to_owned(),
-        TableFormat::Parquet => work_folder.to_owned(),
+pub(super) fn log_root(
+    format: TableFormat,
+    target: &str,
+    work_folder: &str,
+    glue_table: Option<&(String, String)>,
+) -> String {
+    match (format, glue_table) {
+        (TableFormat::Parquet, _) => work_folder.to_owned(),
+        (TableFormat::Iceberg, Some((database, name))) => format!("glue:{database}.{name}/"),
+        _ => target.to_owned(),
     }
 }
 

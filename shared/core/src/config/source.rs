@@ -5,7 +5,7 @@ use std::{num::NonZero, path::Path};
 use super::{
     Fault, JobFile,
     file::Preset,
-    job::Reader,
+    job::{Reader, glue_table},
     require,
     settings::{DatabaseSource, Delivery, FileSource, Rows, Source, Upstream, log_root},
     suggest,
@@ -128,11 +128,15 @@ impl Reader {
         })
     }
 
-    /// A job's table if `name` has no `/`, and otherwise the Delta table there.
+    /// A job's table if `name` has no `/`, and otherwise the table there or in Glue.
     pub(super) fn upstream(&self, name: &str) -> Result<Upstream, String> {
+        if let Some(table) = name.strip_prefix("glue:") {
+            glue_table(table)
+                .map_err(|_| format!("write {name:?} as glue:DATABASE.TABLE, in lower case"))?;
+            return Ok(Upstream::at(name, format!("{name}/")));
+        }
         if name.contains('/') {
-            let root = self.around.folder(name)?;
-            return Ok(Upstream { name: name.to_owned(), log_root: root.clone(), data_root: root });
+            return Ok(Upstream::at(name, self.around.table_folder(name)?));
         }
         let member = self.member_named(name).transpose().map_err(|(_, message)| message)?;
         let Some(job) = self.jobs.get(name).map(|job| &job.whole).or(member.as_ref()) else {
@@ -146,9 +150,11 @@ impl Reader {
         }
         let (target, work_folder) =
             self.places(job).map_err(|_| format!("job {name:?} has no usable `target`"))?;
+        let glue_table = job.glue_table.as_deref().and_then(|written| glue_table(written).ok());
         Ok(Upstream {
             name: name.to_owned(),
-            log_root: log_root(job.table_format, &target, &work_folder),
+            format: Some(job.table_format),
+            log_root: log_root(job.table_format, &target, &work_folder, glue_table.as_ref()),
             data_root: target,
         })
     }

@@ -20,6 +20,10 @@ impl Reader {
         let has_source = job.source.is_some();
         let mut tables = Vec::new();
         for name in query.tables().iter().filter(|name| !has_source || *name != SOURCE) {
+            if name.contains('/') || name.starts_with("glue:") {
+                tables.push(self.upstream(name).map_err(refuse)?);
+                continue;
+            }
             let member = self.member_named(name).map(|_| name.as_str());
             let jobs = self.jobs.keys().map(String::as_str).chain(member);
             let job = job_named(name, jobs).map_err(refuse)?;

@@ -371,7 +371,13 @@ fn triage(
                 revision: bookmark_state.revision,
             };
             let supplied = source.columns(&object.location);
-            parts.push(Part { claim, location: object.location.clone(), supplied, is_marker });
+            parts.push(Part {
+                claim,
+                location: object.location.clone(),
+                supplied,
+                is_marker,
+                deletes: None,
+            });
         }
         if is_marker {
             file_group.markers.push(object);

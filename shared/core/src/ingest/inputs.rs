@@ -40,7 +40,7 @@ pub(super) struct Input {
 impl Inputs {
     pub(super) fn of(settings: &Settings, io: &FileIo) -> Option<Self> {
         let sql = settings.shaping.sql.clone()?;
-        let table = |table: &Upstream| table::at(io.store.clone(), table.log_root.clone());
+        let table = |table: &Upstream| table::at(io, table);
         let tables = sql.tables.iter().map(table).collect();
         Some(Self { sql, io: io.clone(), tables, loaded: Mutex::default() })
     }
@@ -59,6 +59,11 @@ impl Inputs {
     /// The versions of its lookups that a new batch is to read.
     pub(super) async fn latest_lookups(&self) -> Result<Vec<View>> {
         let inputs = self.latest().await?.map_err(|job| {
+            if job.contains(['/', ':']) {
+                return Error::blocked(format!(
+                    "`sql` reads {job:?}, where there is no table. Correct it"
+                ));
+            }
             Error::blocked(format!(
                 "`sql` reads the table of job {job:?}, which has none yet. Load that first, with \
                  `lakemark run {job}`"

@@ -1,8 +1,9 @@
 //! A batch of files from claim to commit. Everything in it can be saved, for another worker to go
 //! on from.
 
-use std::{collections::BTreeMap, mem};
+use std::{collections::BTreeMap, mem, sync::Arc};
 
+use lakemark_formats::FieldNames;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -14,7 +15,7 @@ use crate::{
     commit::{Basis, Claim, Correction, OpenBatch, Prepared},
     config::WriteMode,
     ledger::{HeldFile, Hold, Manifest, Scope, SourceCheckpoint},
-    model::{BatchId, Cause, EventKind, HoldCode, Reached, Time, digest::digest},
+    model::{BatchId, Cause, Deletes, EventKind, HoldCode, Reached, Time, digest::digest},
     rewrite::{AtDeadline, Merge},
     table::View,
 };
@@ -27,6 +28,9 @@ pub(super) struct Part {
     /// The columns that its path supplies.
     pub(super) supplied: Vec<(String, Option<String>)>,
     pub(super) is_marker: bool,
+    /// For a data file of an Iceberg table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) deletes: Option<Deletes>,
 }
 
 /// Why a file adds no rows.
@@ -83,6 +87,9 @@ pub(super) struct BatchProgress {
     /// The versions that its query joins, which are the same for all its rows.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) lookups: Vec<View>,
+    /// Those of the Iceberg table that the parts belong to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) field_names: Option<Arc<FieldNames>>,
     /// When DMS began the new full load with which the batch replaces the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) reload: Option<Time>,
@@ -128,6 +135,7 @@ impl BatchProgress {
             mode: load.mode,
             is_atomic,
             follows: None,
+            field_names: None,
             parts,
             next: 0,
             file_progress: None,

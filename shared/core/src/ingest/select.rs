@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lakemark_formats::{ReadOptions, SourceFile, same_name};
+use lakemark_formats::{Overlay, ReadOptions, SourceFile, same_name};
 
 use super::Loader;
 use crate::{
@@ -146,6 +146,7 @@ impl Loader {
         let constants = settings.shaping.constants.iter();
         supplied.extend(constants.map(|(name, value)| (name.clone(), Some(value.clone()))));
         let name = split(location).1.to_owned();
-        Arc::new(SourceFile { name, supplied, folder_bytes: self.settings.folder_bytes(), options })
+        let (folder_bytes, overlay) = (self.settings.folder_bytes(), Overlay::default());
+        Arc::new(SourceFile { name, supplied, folder_bytes, options, overlay })
     }
 }

@@ -40,13 +40,8 @@ impl<'a> TableFolder<'a> {
     }
 
     fn refusal(&self) -> Error {
-        let (kind, remedy) = match self {
-            Self::Delta(root) => ("a Delta", format!("Follow it with `source = \"table:{root}\"`")),
-            Self::Iceberg(_) => (
-                "an Iceberg",
-                "A `table:` source must be Delta so far, so export its rows".to_owned(),
-            ),
-        };
+        let kind = if matches!(self, Self::Delta(_)) { "a Delta" } else { "an Iceberg" };
+        let remedy = format!("Follow it with `source = \"table:{}\"`", self.root());
         Error::config(format!(
             "{} is {kind} table, whose files also hold rows that were deleted or rewritten. \
              {remedy}, or leave its folder out with `exclude`",

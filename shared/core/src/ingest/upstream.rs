@@ -1,4 +1,4 @@
-//! A Delta table as a source: first all its rows, and from then on those that each commit adds.
+//! A table as a source: first all its rows, and from then on those that each commit adds.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -24,6 +24,8 @@ use crate::{
 /// The other ways out of a stop, as they end its message.
 const OR_SKIP: &str = ", or to \"skip\" to pass over such commits";
 const OR_RESET: &str = ", or start again with `lakemark reset`";
+
+const RENAMED: &str = "has renamed a column";
 
 /// How far the upstream table has been read. `table` is the id in its metadata.
 #[derive(Serialize, Deserialize)]
@@ -76,7 +78,7 @@ impl Load<'_> {
         bookmark: BookmarkMode,
         tally: &mut Tally,
     ) -> Result<Reached> {
-        let table = table::at(self.loader.io.store.clone(), upstream.log_root.clone());
+        let table = table::at(&self.loader.io, upstream);
         let follower = Follower { load: self, upstream, on_removal, table };
         self.follow(&follower, bookmark, tally, || ()).await
     }
@@ -125,6 +127,7 @@ impl CursorSource for Follower<'_> {
         mark_as_utc(&mut parts, &table, &basis.source, &load.loader.settings.read)?;
         let mut progress = BatchProgress::new(load, basis, parts, true, None);
         progress.scope = None;
+        progress.field_names = files.first().and_then(|file| file.field_names.clone());
         progress.follows = Some(basis.head.checkpointed_by.clone());
         let cursor = Cursor { table: table.id().to_owned(), version, has_groups: self.follows() };
         progress.manifest.source_checkpoint = start.checkpoint_at(&cursor)?;
@@ -177,6 +180,9 @@ impl Follower<'_> {
         let Some(commits) = optional(commits.await)? else {
             return rebuild(&format!("no longer has the commits after version {}", cursor.version));
         };
+        if commits.iter().any(|commit| commit.renames_columns) {
+            return rebuild(RENAMED);
+        }
         let removes_rows = commits.iter().any(|commit| !commit.removed.is_empty());
         let added: Vec<_> = commits.iter().flat_map(|commit| commit.added.clone()).collect();
         if self.load.mode == WriteMode::Overwrite && (removes_rows || !added.is_empty()) {
@@ -245,18 +251,29 @@ impl Follower<'_> {
         let mut step = Increment { version: start, ..Increment::default() };
         let mut commits = self.table.changes(start + 1, table.version);
         loop {
-            let RowChange { version, added, removed, .. } = match commits.try_next().await {
-                Ok(Some(commit)) => commit,
-                Ok(None) => break,
-                Err(error) if error.is(ErrorKind::Missing) => {
-                    let cause = format!("no longer has the commits after version {}", step.version);
-                    return self.cannot_follow(table, &cause, OR_RESET);
-                }
-                Err(error) => return Err(error),
-            };
+            let RowChange { version, added, removed, renames_columns, .. } =
+                match commits.try_next().await {
+                    Ok(Some(commit)) => commit,
+                    Ok(None) => break,
+                    Err(error) if error.is(ErrorKind::Missing) => {
+                        let cause =
+                            format!("no longer has the commits after version {}", step.version);
+                        return self.cannot_follow(table, &cause, OR_RESET);
+                    }
+                    Err(error) => return Err(error),
+                };
             let removes_rows = !removed.is_empty();
             if self.load.mode == WriteMode::Overwrite && (removes_rows || !added.is_empty()) {
                 return Ok(Increment::rebuild(table));
+            }
+            if renames_columns && self.on_removal != OnUpstreamRemoval::Skip {
+                return self.cannot_follow(table, RENAMED, OR_RESET);
+            }
+            if renames_columns {
+                tally.warn(format!(
+                    "{} {RENAMED}; earlier rows keep the old name",
+                    self.upstream.name
+                ));
             }
             match self.on_removal {
                 _ if !removes_rows => step.files.extend(added),
@@ -336,5 +353,6 @@ fn part(file: &DataFile, upstream: &Upstream, version: u64) -> Part {
         location: file.location(&upstream.data_root),
         supplied: file.partition_values.clone().into_iter().collect(),
         is_marker: false,
+        deletes: file.deletes.clone(),
     }
 }

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use super::Inspector;
 use crate::{
     Error, Result,
-    config::default_work_folder,
+    config::{TableFormat, Upstream, default_work_folder},
     model::{
         Column, columns,
         sql::{Query, Relation},
@@ -54,11 +54,14 @@ pub(super) fn add_rows(
     Ok(())
 }
 
-/// The Delta table at `location`, or the plain one whose log is beside it.
+/// The table at `location`, or the plain one whose log is beside it.
 pub async fn show(ports: &Ports, location: &str, limit: usize) -> Result<Shown> {
     let io = &ports.file_io();
-    for log_root in [location.to_owned(), default_work_folder(location)] {
-        let table = table::at(io.store.clone(), log_root);
+    let found = Upstream::at(location, location.to_owned());
+    let (format, log_root) = (Some(TableFormat::Parquet), default_work_folder(location));
+    let plain = found.format.is_none().then(|| Upstream { format, log_root, ..found.clone() });
+    for table in [found].iter().chain(&plain) {
+        let table = table::at(io, table);
         if let Some(shown) = show_table(io, table.as_ref(), location, limit).await? {
             return Ok(shown);
         }

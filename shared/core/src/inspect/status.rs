@@ -7,10 +7,11 @@ use serde::Serialize;
 use super::Inspector;
 use crate::{
     Error, HeldFile, Outcome, Result, Run, SchemaChange,
-    config::Source,
+    config::{Source, Upstream},
     ledger::{Head, Stored},
     model::{Column, Time, columns},
     ports::list_all,
+    table,
 };
 
 /// Queued and skipped runs may be newer than the last that ended, so the search for that starts
@@ -132,22 +133,18 @@ impl Inspector {
     /// Tries each thing that a run depends on, changing nothing. Returns what was tried, with its
     /// outcome.
     pub(crate) async fn checks(&self) -> Vec<(&'static str, Result<()>)> {
-        let io = &self.io;
         let mut checks = Vec::new();
         let head = self.ledger.find_head().await;
         checks.push(("ledger", head.clone().map(drop)));
 
         match &self.settings.source {
             Source::Files(source) => checks.push(("source", self.check_files(&source.root).await)),
-            Source::Table(upstream, _) => {
-                let listed = io.store.list(&upstream.log_root, None, None).await;
-                checks.push(("source", listed.map(drop)));
-            }
+            Source::Table(upstream, _) => checks.push(("source", self.check_input(upstream).await)),
             Source::Database(_) => checks.push(("source", self.check_database().await)),
             Source::Query | Source::Family(_) | Source::Nothing => {}
         }
         for table in self.settings.shaping.sql.iter().flat_map(|sql| &sql.tables) {
-            checks.push(("input", io.store.list(&table.log_root, None, None).await.map(drop)));
+            checks.push(("input", self.check_input(table).await));
         }
 
         match head {
@@ -180,6 +177,10 @@ impl Inspector {
             checks.push(("secret", self.loader.secrets.reveal(secret).await.map(drop)));
         }
         checks
+    }
+
+    async fn check_input(&self, input: &Upstream) -> Result<()> {
+        table::at(&self.io, input).latest().await?.map_or(Ok(()), |table| table.check_readable())
     }
 
     pub(super) async fn check_database(&self) -> Result<()> {

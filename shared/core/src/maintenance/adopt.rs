@@ -63,6 +63,12 @@ impl Maintenance {
     /// Makes a table of the Parquet files in the target, without moving or rewriting them.
     pub(crate) async fn adopt(&self, dry_run: bool, deadline: &Deadline) -> Result<Adopted> {
         let target = &self.settings.target;
+        if self.settings.is_iceberg() {
+            return Err(Error::config(
+                "Iceberg needs ids in its files, which these lack. Load the folder as a `source` \
+                 into another target",
+            ));
+        }
         if self.ledger.find_head().await?.is_some_and(|head| head.value.txn > 0)
             || self.table.latest().await?.is_some()
         {

@@ -147,6 +147,9 @@ impl Maintenance {
 
     /// Groups of files that are each to be rewritten together.
     fn bins(&self, table: &Snapshot, ripe: &Ripe, max_files: usize) -> Result<Vec<Vec<DataFile>>> {
+        if self.settings.is_managed() {
+            return Ok(Vec::new());
+        }
         let target = self.settings.target_file_size;
         let small = file_bytes(&self.settings, table.files()) / 2;
         let key = TableReader::of(&self.io, "", table)?.only(&ripe.key).schema.fields().clone();

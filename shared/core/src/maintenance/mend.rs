@@ -30,8 +30,8 @@ pub(super) struct CalendarCheck {
 }
 
 impl Maintenance {
-    /// Those of a partition's `files` that are outside its folder, or that the log gives other
-    /// partition columns than the table has.
+    /// Those of a partition's `files` that are outside its folder, that the log gives other
+    /// partition columns than the table has, or that readers must take deleted rows out of.
     pub(super) fn misplaced<'a>(
         &self,
         table: &Snapshot,
@@ -40,7 +40,9 @@ impl Maintenance {
     ) -> Vec<&'a DataFile> {
         let home = self.settings.is_plain_parquet().then(|| Home::of(table, partition, files));
         let is_misplaced = |file: &&DataFile| {
-            !table.has_layout_of(file) || home.as_ref().is_some_and(|home| !home.has(file))
+            !table.has_layout_of(file)
+                || file.deletes.is_some()
+                || home.as_ref().is_some_and(|home| !home.has(file))
         };
         files.iter().copied().filter(is_misplaced).collect()
     }
@@ -48,7 +50,11 @@ impl Maintenance {
     /// Reads the footers of the files that are not checked yet, unless their statistics clear them.
     pub(super) async fn check_calendars(&self, deadline: &Deadline) -> Result<CalendarCheck> {
         let checked = self.ledger.upkeep().await?.calendars_checked;
-        let table = if checked == Checked::All { None } else { self.table.latest().await? };
+        let table = if checked == Checked::All || self.settings.is_iceberg() {
+            None
+        } else {
+            self.table.latest().await?
+        };
         let Some(table) = table else { return Ok(CalendarCheck { faulty: [].into(), checked }) };
 
         let mut columns = table.user_columns()?;

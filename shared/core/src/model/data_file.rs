@@ -1,9 +1,9 @@
 //! A table's data file. Manifests store it, in the form of a Delta log's `add`, so that form is
 //! fixed.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
-use lakemark_formats::Stats;
+use lakemark_formats::{FieldNames, Stats};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -40,6 +40,20 @@ pub(crate) struct DataFile {
     pub(crate) tags: Option<BTreeMap<String, Option<String>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) deletion_vector: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) deletes: Option<Deletes>,
+    /// Those of its Iceberg table, by which it is read. A file that is saved does not keep them.
+    #[serde(skip)]
+    pub(crate) field_names: Option<Arc<FieldNames>>,
+}
+
+/// The Iceberg position delete files that may take rows out of one data file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Deletes {
+    /// What they call that file.
+    pub(crate) of: String,
+    /// The location and the size of each.
+    pub(crate) files: Vec<(String, u64)>,
 }
 
 /// A path in the log as the file is really named. Engines differ in what they escape.
@@ -82,6 +96,14 @@ impl DataFile {
         let mut values = self.partition_values.iter();
         let (_, value) = values.find(|(name, _)| name.eq_ignore_ascii_case(column))?;
         Some(value.as_deref())
+    }
+
+    pub(crate) fn tag(&self, name: &str) -> Option<&str> {
+        self.tags.as_ref()?.get(name)?.as_deref()
+    }
+
+    pub(crate) fn set_tag(&mut self, (name, value): (String, String)) {
+        self.tags.get_or_insert_default().insert(name, Some(value));
     }
 
     pub(crate) fn has_absolute_path(&self) -> bool {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{ArrayRef, AsArray, BooleanArray, Date32Array, RecordBatch, StringArray},
+    array::{Array, ArrayRef, AsArray, BooleanArray, Date32Array, RecordBatch, StringArray},
     compute::{is_not_null, kernels::cmp::not_distinct, nullif},
-    datatypes::{DataType, Date32Type, TimestampMicrosecondType},
+    datatypes::{DataType, Date32Type, Fields, TimestampMicrosecondType},
 };
 use chrono::{DateTime, NaiveDate, NaiveDateTime, Offset, TimeZone};
 use lakemark_formats::{FOLDER_DAYS, Field, Schema, Type, Tz};
@@ -24,11 +24,13 @@ pub(crate) struct DatePart {
     name: &'static str,
     pattern: Option<&'static str>,
     zone: Tz,
+    /// Its table can work it out from the date, and so need not store it.
+    may_hide: bool,
 }
 
 impl DatePart {
     /// `None` if `written` is a plain column's name.
-    pub(crate) fn parse(written: &str, zone: Tz) -> Result<Option<Self>, String> {
+    pub(crate) fn parse(written: &str, zone: Tz, is_iceberg: bool) -> Result<Option<Self>, String> {
         let Some((name, of)) = written.strip_suffix(')').and_then(|call| call.split_once('('))
         else {
             return Ok(None);
@@ -37,12 +39,42 @@ impl DatePart {
         let (name, pattern) = part.ok_or_else(|| {
             format!("{written:?} is not year(…), month(…), day(…) or hour(…) of a column")
         })?;
-        Ok(Some(Self { of: of.trim().to_owned(), name, pattern, zone }))
+        let may_hide = is_iceberg && matches!(zone, Tz::UTC | Tz::Etc__UTC);
+        Ok(Some(Self { of: of.trim().to_owned(), name, pattern, zone, may_hide }))
+    }
+
+    /// Iceberg allows one hidden partition for each column, so the coarser `parts` stay columns.
+    pub(crate) fn hide_only_finest(parts: &mut [Self]) {
+        let fineness = |part: &Self| PARTS.iter().position(|(name, _)| *name == part.name);
+        let all = parts.to_vec();
+        for part in parts {
+            part.may_hide &=
+                !all.iter().any(|it| it.of == part.of && fineness(it) > fineness(part));
+        }
     }
 
     /// Never starts with `_`, since readers skip such folders.
     pub(crate) fn column(&self) -> String {
-        format!("{}_{}", self.of.trim_start_matches('_'), self.name)
+        Self::column_for(&self.of, self.name)
+    }
+
+    pub(crate) fn column_for(source: &str, unit: &str) -> String {
+        format!("{}_{unit}", source.trim_start_matches('_'))
+    }
+
+    /// Such as `day`, which is Iceberg's name for it too.
+    pub(crate) fn unit(&self) -> &'static str {
+        self.name
+    }
+
+    /// The one of `columns` that it is a part of, if the table can have it as a hidden partition.
+    pub(crate) fn hidden_source<'a>(&self, columns: &'a Fields) -> Option<&'a str> {
+        let source = columns.iter().find(|column| *column.name() == self.of)?;
+        let suits = match source.data_type() {
+            DataType::Date32 => self.name != "hour",
+            other => matches!(other, DataType::Timestamp(..)),
+        };
+        (self.may_hide && suits).then_some(source.name())
     }
 
     pub(crate) fn column_type(&self) -> Type {
@@ -62,6 +94,17 @@ impl DatePart {
             }
             None => values,
         };
+        let times = rows.column_by_name(self.source_in(schema));
+        // Readers would take the null partition to have no times at all.
+        if self.may_hide
+            && times.is_some_and(|times| times.logical_null_count() < fitting.null_count())
+        {
+            return Err(Error::content(format!(
+                "a value of {:?} is too far from the present to have a partition. Correct it, or \
+                 leave its row out with `filter`",
+                self.of
+            )));
+        }
         with_columns(rows, [(self.name_in(schema).as_str(), fitting)])
     }
 

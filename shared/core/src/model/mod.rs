@@ -1,7 +1,8 @@
 //! The values that every layer shares. Nothing here does any I/O.
 
 mod bins;
-pub(crate) mod cause;
+pub(crate) mod catalog_name;
+mod cause;
 pub(crate) mod checksum;
 mod column;
 pub(crate) mod data_file;
@@ -25,16 +26,17 @@ mod transform;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use bins::bins;
+pub use catalog_name::CatalogName;
 pub use cause::{Cause, HoldCode};
 pub use column::Column;
 pub(crate) use column::columns;
-pub(crate) use data_file::{DataFile, RowCounts, add_counts};
+pub(crate) use data_file::{DataFile, Deletes, RowCounts, add_counts};
 pub(crate) use date_part::DatePart;
 pub(crate) use error::Outgrown;
 pub(crate) use id::{BatchId, RunId, WorkerId};
 pub use message::{EventKind, Message};
-pub use outcome::Creation;
-pub(crate) use outcome::{Race, Reached};
+pub(crate) use outcome::Reached;
+pub use outcome::{Creation, Race};
 pub(crate) use path_date::path_date;
 pub(crate) use path_pattern::PathPattern;
 pub use runtime::{Clock, Random, Time};

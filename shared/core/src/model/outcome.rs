@@ -2,7 +2,7 @@
 
 /// The outcome of a compare-and-swap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Race {
+pub enum Race {
     Won,
     /// Another write came first, and nothing was changed.
     Lost,

@@ -21,11 +21,13 @@ pub use compute::Compute;
 pub(crate) use compute::{Pending, Task};
 pub use database::{Bound, Database, Moment, RowRange, Session, SortKey, SourceColumn, TableShape};
 pub use ledger::{Item, Key, Ledger, Span, Write, Written};
-pub use services::{Catalog, CatalogTable, Notifier, Partition, Queue, Secrets, Undelivered};
+pub use services::{
+    Catalog, CatalogTable, NextMetadata, Notifier, Partition, Pointer, Queue, Secrets, Undelivered,
+};
 pub use store::{Object, Page, Store, Upload};
 pub(crate) use store::{list_all, list_pages, list_pages_without};
 
-pub use crate::model::{Clock, Creation, Random, TableName, Time, sql};
+pub use crate::model::{CatalogName, Clock, Creation, Race, Random, TableName, Time, sql};
 
 /// Everything outside the process that a job may use.
 #[derive(Clone)]
@@ -49,6 +51,7 @@ pub struct Ports {
 #[derive(Clone)]
 pub(crate) struct FileIo {
     pub(crate) store: Arc<dyn Store>,
+    pub(crate) catalog: Arc<dyn Catalog>,
     pub(crate) compute: Compute,
     pub(crate) tuning: Tuning,
     pub(crate) progress: Arc<Progress>,
@@ -58,6 +61,7 @@ impl Ports {
     pub(crate) fn file_io(&self) -> FileIo {
         FileIo {
             store: self.store.clone(),
+            catalog: self.catalog.clone(),
             compute: self.compute.clone(),
             tuning: self.tuning,
             progress: self.progress.clone(),

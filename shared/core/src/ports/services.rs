@@ -8,7 +8,7 @@ use lakemark_formats::Field;
 use crate::{
     Error, Result,
     config::{Destination, SecretRef, TableFormat},
-    model::{Creation, Message},
+    model::{CatalogName, Creation, Message, Race},
 };
 
 /// Carries work to other workers, at least once and in any order.
@@ -67,9 +67,41 @@ pub struct Partition {
     pub location: String,
 }
 
+/// A catalog's entry for an Iceberg table.
+#[derive(Clone, Debug)]
+pub struct Pointer {
+    /// The current metadata file. A new table in a table bucket has none.
+    pub metadata: Option<String>,
+    /// What the catalog needs to swap this very entry.
+    pub token: String,
+}
+
+/// What an Iceberg table's entry is to say next.
+#[derive(Clone, Debug)]
+pub struct NextMetadata {
+    pub file: String,
+    /// The table's location.
+    pub table: String,
+    pub columns: Vec<Field>,
+}
+
 /// Where query engines find tables.
 #[async_trait]
 pub trait Catalog: Send + Sync {
     /// Creates the entry, or brings it up to date.
     async fn register(&self, table: &CatalogTable) -> Result<Creation>;
+
+    async fn find(&self, name: &CatalogName) -> Result<Option<Pointer>>;
+
+    /// Creates a table in a table bucket unless it exists, and returns where its files are to go.
+    async fn reserve(&self, name: &CatalogName) -> Result<String>;
+
+    /// Replaces the entry `from`, or creates one. The race can also seem lost to an earlier attempt's
+    /// own success.
+    async fn swap(
+        &self,
+        name: &CatalogName,
+        from: Option<&Pointer>,
+        to: &NextMetadata,
+    ) -> Result<Race>;
 }

@@ -8,8 +8,8 @@ use arrow::{
     datatypes::{DataType, Field as ArrowField, Schema as ArrowSchema, SchemaRef},
 };
 use lakemark_formats::{
-    Chunk, Decoded, Field, Findings, OWN_COLUMNS, RESCUED, SOURCE_FILE, Schema, Shape, SourceFile,
-    Type, conform, join_rescued, same_name,
+    Chunk, Decoded, Field, Findings, OWN_COLUMNS, Overlay, RESCUED, SOURCE_FILE, Schema, Shape,
+    SourceFile, Type, conform, join_rescued, same_name,
 };
 
 use super::{Counts, MEND, Room, Rows, bound::BySchema, lineage::Keys};
@@ -33,6 +33,7 @@ pub(crate) struct ResultFitter {
 impl ResultFitter {
     pub(crate) fn new(settings: &Arc<Settings>) -> Self {
         let file = SourceFile {
+            overlay: Overlay::default(),
             name: String::new(),
             supplied: Vec::new(),
             folder_bytes: settings.folder_bytes(),

@@ -1,16 +1,22 @@
 //! What the commit protocol needs of a table format.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 use futures::stream::LocalBoxStream;
 
-use super::{Edit, RowChange, Snapshot, Transaction, log::Log, plain::PlainTable};
+use super::{
+    Edit, RowChange, Snapshot, Transaction, delta::Log, either::Either, iceberg::Iceberg,
+    plain::PlainTable,
+};
 use crate::{
     Result,
-    config::Settings,
+    config::{Settings, TableFormat, Upstream},
     model::{Race, Time},
-    ports::{Compute, Store},
+    ports::{Compute, FileIo},
 };
 
 /// A table's versions. `tests.rs` holds what every format must do.
@@ -32,6 +38,11 @@ pub(crate) trait Table: Send + Sync {
     /// What each version from `first` to `last` did, in order. One that has expired is `Missing`.
     fn changes(&self, first: u64, last: u64) -> LocalBoxStream<'_, Result<RowChange>>;
 
+    /// Whether the files of `transaction` would be read rightly after it.
+    fn accepts(&self, _base: Option<&Snapshot>, _transaction: &Transaction<'_>) -> bool {
+        true
+    }
+
     /// Writes the version after `base`. The race is lost if it exists, whoever wrote it.
     async fn commit(
         &self,
@@ -40,34 +51,59 @@ pub(crate) trait Table: Send + Sync {
     ) -> Result<Race>;
 
     /// Makes other engines see `edits`, which are committed. Anyone may, and more than once.
-    async fn expose(&self, edits: &[Edit<'_>]) -> Result<()>;
+    async fn expose(&self, _edits: &[Edit<'_>]) -> Result<()> {
+        Ok(())
+    }
 
     /// Deletes what only [`Self::expose`] needed, once it has succeeded.
-    async fn drop_staged(&self, edits: &[Edit<'_>]) -> Result<()>;
+    async fn drop_staged(&self, _edits: &[Edit<'_>]) -> Result<()> {
+        Ok(())
+    }
 
-    /// Lets readers start from `snapshot`, which forgets the files removed before `expiry`.
+    /// Lets readers start from `snapshot`, which [needs that](Snapshot::needs_checkpoint), and which
+    /// forgets the files removed before `expiry`.
     async fn checkpoint(
         &self,
-        snapshot: Arc<Snapshot>,
-        expiry: Time,
-        compute: &Compute,
-    ) -> Result<()>;
+        _snapshot: Arc<Snapshot>,
+        _expiry: Time,
+        _compute: &Compute,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// When other engines removed the files at `locations`, where only earlier versions say so.
+    async fn removals_by_others(
+        &self,
+        _locations: &BTreeSet<String>,
+    ) -> Result<BTreeMap<String, Time>> {
+        Ok(BTreeMap::new())
+    }
 
     /// The locations of the metadata that no reader has needed since `expiry`, oldest first.
     async fn expired(&self, expiry: Time) -> Result<Vec<String>>;
 }
 
 /// The table that a job writes.
-pub(crate) fn of_job(store: Arc<dyn Store>, settings: &Settings) -> Arc<dyn Table> {
+pub(crate) fn of_job(io: &FileIo, settings: &Settings) -> Arc<dyn Table> {
+    let store = io.store.clone();
     let log = Log::new(store.clone(), settings.log_root());
-    if !settings.is_plain_parquet() {
-        return Arc::new(log);
+    match settings.table_format {
+        TableFormat::Delta => Arc::new(log),
+        TableFormat::Parquet => {
+            let (staging, target) = (settings.staging_root(), settings.target.clone());
+            Arc::new(PlainTable { log, store, staging, target })
+        }
+        TableFormat::Iceberg => Arc::new(Iceberg::of_job(io, settings)),
     }
-    let (staging, target) = (settings.staging_root(), settings.target.clone());
-    Arc::new(PlainTable { log, store, staging, target })
 }
 
-/// Any table whose log is in `log_root`, to read from.
-pub(crate) fn at(store: Arc<dyn Store>, log_root: String) -> Arc<dyn Table> {
-    Arc::new(Log::new(store, log_root))
+/// Any table, to read from.
+pub(crate) fn at(io: &FileIo, table: &Upstream) -> Arc<dyn Table> {
+    let log = Log::new(io.store.clone(), table.log_root.clone());
+    let iceberg = Iceberg::at(io, &table.log_root, &table.data_root);
+    match table.format {
+        Some(TableFormat::Delta | TableFormat::Parquet) => Arc::new(log),
+        Some(TableFormat::Iceberg) => Arc::new(iceberg),
+        None => Arc::new(Either::new([Box::new(log), Box::new(iceberg)])),
+    }
 }

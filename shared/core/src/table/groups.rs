@@ -11,7 +11,7 @@ use futures::{StreamExt, stream, stream::BoxStream};
 use lakemark_formats::{Encodings, Footer, ParquetFile, RowGroup};
 
 use super::{
-    TableReader, bounds,
+    TableReader, bounds, overlay,
     read::{FILES_AHEAD, blame, without_remedy},
 };
 use crate::{
@@ -35,7 +35,7 @@ pub(crate) struct Located {
 pub(crate) struct StoredGroup {
     of: Arc<OpenFile>,
     index: usize,
-    /// The numbers of its rows in the file.
+    /// The numbers of its rows among those of the file that are not deleted.
     pub(crate) rows: Range<u64>,
 }
 
@@ -72,7 +72,8 @@ pub(crate) fn row_groups(
 async fn open(io: FileIo, place: Located) -> Result<Vec<StoredGroup>> {
     let input = io.data_file(place.file.location(&place.root), place.file.size).await?;
     let compute = io.compute.clone();
-    let read = move || match Footer::read(input.clone()) {
+    let overlay = overlay(&io, place.file.field_names.clone(), place.file.deletes.as_ref()).await?;
+    let read = move || match Footer::read(input.clone()).and_then(|it| it.under(&overlay)) {
         Ok(footer) => Ok(Arc::new(OpenFile { place, input, footer })),
         Err(bad) => Err(blame(without_remedy(bad), &input, &place.root, &place.file)),
     };

@@ -30,7 +30,7 @@ impl Home {
     /// The folder of a partition that has these `files`. If another writer spelt it otherwise, as
     /// `city=New York/` or `month=01/`, that is the one which the catalog already has.
     pub(crate) fn of(table: &Snapshot, partition: &Partition, files: &[&DataFile]) -> Self {
-        let own = Self::new(&table.metadata.partition_columns, partition);
+        let own = Self::new(table.partition_columns(), partition);
         let adopted = files.iter().find(|file| !own.has(file));
         adopted.map_or(own, |file| Self {
             folder: partition_folder(&file.name()).to_owned(),

@@ -7,7 +7,8 @@ use futures::TryStreamExt;
 use super::{Snapshot, log_of};
 use crate::{
     Result,
-    model::DataFile,
+    config::TableFormat,
+    model::{CatalogName, DataFile},
     ports::{Store, list_pages_without},
 };
 
@@ -24,7 +25,9 @@ pub(crate) struct Inventory {
 
 impl Inventory {
     pub(crate) async fn take(store: &dyn Store, target: &str, table: &Snapshot) -> Result<Self> {
-        let (log, mut sizes) = ([log_of(target)], BTreeMap::new());
+        let format =
+            if table.iceberg.is_some() { TableFormat::Iceberg } else { TableFormat::Delta };
+        let (log, mut sizes) = ([log_of(target, format)], BTreeMap::new());
         let mut pages = pin!(list_pages_without(store, target, None, &log));
         while let Some((listed, _)) = pages.try_next().await? {
             sizes.extend(listed.into_iter().map(|file| (file.location, file.size)));
@@ -33,7 +36,8 @@ impl Inventory {
         for file in table.files() {
             let location = file.location(target);
             let size = match sizes.remove(&location) {
-                None if file.has_absolute_path() => {
+                // A table bucket cannot be listed.
+                None if file.has_absolute_path() || CatalogName::split(target).is_some() => {
                     store.stat(&location).await?.map(|object| object.size)
                 }
                 size => size,

@@ -1,22 +1,17 @@
-//! Tables over any [`Store`]: Delta at reader 1, writer 2, and plain Parquet on top of it.
-//!
-//! The log is handled here, and not by `delta_kernel`, because the kernel blocks and runs threads
-//! of its own, which a seeded simulation cannot repeat.
+//! Tables over any [`Store`]: Delta, plain Parquet on top of it, and Iceberg.
 
-mod action;
 mod bounds;
-mod change;
-mod checkpoint;
-mod entry;
+mod delta;
+mod either;
 mod format;
 mod groups;
 mod home;
+mod iceberg;
 mod inventory;
-mod log;
+mod overlay;
 pub(crate) mod partition;
 mod plain;
 mod read;
-mod schema;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -30,7 +25,9 @@ pub(crate) use format::{Table, at, of_job};
 use futures::TryStreamExt;
 pub(crate) use groups::{FetchedGroup, Located, StoredGroup, row_groups};
 pub(crate) use home::Home;
+pub(crate) use iceberg::{FieldIds, metrics_tag};
 pub(crate) use inventory::Inventory;
+pub(crate) use overlay::overlay;
 pub(crate) use read::{TableReader, open_footer};
 pub(crate) use snapshot::{Removal, Snapshot};
 pub(crate) use transaction::{Edit, Operation, RowChange, Transaction};
@@ -38,15 +35,17 @@ pub(crate) use view::View;
 
 use crate::{
     Result,
+    config::TableFormat,
     ports::{Store, list_pages},
 };
 
 /// The endings of placeholders for folders, and of files that operating systems and tools leave.
 const LITTER: [&str; 4] = ["/", "_$folder$", "/.DS_Store", "/.gitkeep"];
 
-/// The locations of the log, if `root` has one.
-pub(crate) fn log_of(root: &str) -> RangeInclusive<String> {
-    format!("{root}_delta_log/")..=format!("{root}_delta_log/~")
+/// The locations of the metadata, if `root` has any.
+pub(crate) fn log_of(root: &str, format: TableFormat) -> RangeInclusive<String> {
+    let folder = if format == TableFormat::Iceberg { "metadata/" } else { "_delta_log/" };
+    format!("{root}{folder}")..=format!("{root}{folder}~")
 }
 
 /// Any file in `folder` that is not litter.

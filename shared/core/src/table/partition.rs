@@ -45,6 +45,13 @@ pub(crate) fn value(column: &ArrayRef, row: usize) -> Option<String> {
     text.filter(|text| !text.is_empty())
 }
 
+/// As [`value`] for Iceberg, whose files store the column, and so can tell.
+pub(crate) fn exact_value(column: &ArrayRef, row: usize) -> Option<String> {
+    value(column, row).or_else(|| {
+        column.logical_nulls().is_none_or(|nulls| nulls.is_valid(row)).then(String::new)
+    })
+}
+
 /// The file's value in the partition column `name`, as [`value`] spells it. `None` if it has none
 /// of that type.
 pub(crate) fn value_of(file: &DataFile, name: &str, ty: &DataType) -> Option<Option<String>> {
@@ -58,6 +65,9 @@ pub(crate) fn of_file(
     schema: &ArrowSchema,
 ) -> Result<Partition> {
     let respelt = |name: &String| {
+        if file.field_names.is_some() && file.partition_value(name) == Some(Some("")) {
+            return Ok(Some(String::new()));
+        }
         let ty = schema.field_with_name(name)?.data_type();
         Ok(value(&column(file.partition_value(name).flatten(), ty, 1)?, 0))
     };
@@ -70,7 +80,7 @@ pub(crate) fn group<'a>(
     table: &Snapshot,
     files: impl IntoIterator<Item = &'a DataFile>,
 ) -> Result<BTreeMap<Partition, Vec<&'a DataFile>>> {
-    let names = &table.metadata.partition_columns;
+    let names = table.partition_columns();
     let mut as_logged = BTreeMap::<Vec<_>, Vec<_>>::new();
     for file in files {
         let logged = names.iter().map(|name| file.partition_value(name).flatten());

@@ -8,7 +8,7 @@ use futures::{
     stream::{self, LocalBoxStream},
 };
 
-use super::{Edit, Operation, RowChange, Snapshot, Table, Transaction, log::Log};
+use super::{Edit, Operation, RowChange, Snapshot, Table, Transaction, delta::Log};
 use crate::{
     ErrorKind, Result,
     model::{DataFile, Race, Time},

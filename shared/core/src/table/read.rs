@@ -10,11 +10,11 @@ use arrow::{
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use lakemark_formats::{
-    BATCH, BadContent, Field, Input, Misfit, ParquetFile, SOURCE_FILE, Schema, Tz, Widening,
-    conform, conform_exactly, widen,
+    BATCH, BadContent, Field, Footer, Input, Misfit, ParquetFile, SOURCE_FILE, Schema, Tz,
+    Widening, conform, conform_exactly, widen,
 };
 
-use super::{Snapshot, partition};
+use super::{Snapshot, overlay, partition};
 use crate::{
     Error, ErrorKind, Result,
     model::{DataFile, RowCounts, digest::ContentHash, error::shell_word},
@@ -189,6 +189,7 @@ impl TableReader {
         file: DataFile,
     ) -> Result<stream::BoxStream<'static, Result<(usize, RecordBatch)>>> {
         let input = self.io.data_file(file.location(&self.root), file.size).await?;
+        let overlay = overlay(&self.io, file.field_names.clone(), file.deletes.as_ref()).await?;
         let compute = self.io.compute.clone();
         let names = self.stored_columns();
         let is_tiny = file.size <= TINY_BYTES
@@ -201,7 +202,9 @@ impl TableReader {
                 let parquet = match &mut parquet {
                     Some(parquet) => parquet,
                     none => {
-                        let opened = ParquetFile::open(input.clone(), names.as_deref());
+                        let footer = Footer::read(input.clone()).and_then(|it| it.under(&overlay));
+                        let opened =
+                            footer.and_then(|it| it.open_all(input.clone(), names.as_deref()));
                         none.insert(opened.map_err(without_remedy)?)
                     }
                 };
@@ -238,7 +241,11 @@ impl TableReader {
         };
         let mut fields = self.schema.fields().to_vec();
         for (field, column) in fields.iter_mut().zip(&mut columns) {
-            if let Some(value) = file.partition_value(field.name()) {
+            // Iceberg's files have their partition columns too, and tell an empty string from null.
+            let is_stored = || {
+                file.field_names.is_some() && position(batch.schema_ref(), field.name()).is_some()
+            };
+            if let Some(value) = file.partition_value(field.name()).filter(|_| !is_stored()) {
                 *column = partition::column(value, field.data_type(), rows)?;
             } else if column.data_type() != field.data_type() {
                 *field = Arc::new(ArrowField::new(field.name(), column.data_type().clone(), true));

@@ -1,31 +1,20 @@
 //! A table at one version.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use lakemark_formats::{Field, Schema, Widening};
 
-use super::{
-    action::{Action, Metadata, Protocol, Remove, Txn},
-    entry::ENGINE,
-    schema,
-};
+use super::{delta, iceberg};
 use crate::{
     Error, Result,
-    model::{DataFile, Time, data_file::unescaped},
+    model::{DataFile, Time},
 };
 
 /// The table property that names the job which made the table.
 pub(super) const JOB_PROPERTY: &str = "lakemark.job";
-/// Set, it would let the record of the last commit expire.
-const TXN_RETENTION_PROPERTY: &str = "delta.setTransactionRetentionDuration";
-
-/// A table may list these. Column mapping and deletion vectors are refused only once they are used.
-const READER_FEATURES: [&str; 4] =
-    ["timestampNtz", "vacuumProtocolCheck", "columnMapping", "deletionVectors"];
-const WRITER_FEATURES: [&str; 2] = ["appendOnly", "invariants"];
 
 pub(super) fn schema_mark_id(table_id: &str) -> String {
-    format!("{ENGINE}{table_id}/schema")
+    format!("lakemark/{table_id}/schema")
 }
 
 /// What a table has recorded of a file that it no longer lists. Other engines may leave out either.
@@ -34,90 +23,98 @@ pub(crate) struct Removal {
     pub(crate) size: Option<u64>,
 }
 
-/// What a log's actions add up to.
+/// What each format keeps in a way of its own. [`Snapshot`] has a method for each of these.
+pub(super) trait Description {
+    fn id(&self) -> &str;
+    fn job(&self) -> Option<&str>;
+    fn txn(&self, app_id: &str) -> u64;
+    fn partition_columns(&self) -> &[String];
+    fn columns(&self, table: &Snapshot) -> Result<Vec<Field>>;
+    fn removals(&self, root: &str) -> BTreeMap<String, Removal>;
+    fn check_readable(&self, table: &Snapshot) -> Result<()>;
+    fn check_writable(&self, table: &Snapshot) -> Result<()>;
+}
+
+/// The default is a table without columns or files.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Snapshot {
     /// For messages.
     pub(super) root: String,
     pub(crate) version: u64,
-    /// The version of the latest checkpoint that is known.
-    pub(super) checkpoint: Option<u64>,
-    /// The latest checkpoint is damaged, which stops other engines until a new one is written.
-    pub(super) has_bad_checkpoint: bool,
-    pub(super) protocol: Protocol,
-    pub(super) metadata: Metadata,
-    pub(super) txns: BTreeMap<String, Txn>,
     /// By name, each with a version no earlier than the one that added it.
     pub(super) files: BTreeMap<String, (DataFile, u64)>,
-    pub(super) tombstones: BTreeMap<String, Remove>,
+    /// Empty for an Iceberg table.
+    pub(super) delta: delta::Header,
+    pub(super) iceberg: Option<Arc<iceberg::Header>>,
 }
 
 impl Snapshot {
-    pub(super) fn apply(&mut self, version: u64, actions: impl IntoIterator<Item = Action>) {
-        self.version = version;
-        for action in actions {
-            if let Some(protocol) = action.protocol {
-                self.protocol = protocol;
-            }
-            if let Some(metadata) = action.meta_data {
-                self.metadata = metadata;
-            }
-            if let Some(txn) = action.txn {
-                self.txns.insert(txn.app_id.clone(), txn);
-            }
-            if let Some(remove) = action.remove {
-                let name = unescaped(&remove.path).into_owned();
-                // A commit that gives a file a deletion vector both adds and removes it, in either
-                // order.
-                if self.files.get(&name).is_none_or(|(_, added)| *added < version) {
-                    self.files.remove(&name);
-                    self.tombstones.insert(name, remove);
-                }
-            }
-            if let Some(add) = action.add {
-                let name = add.name().into_owned();
-                self.tombstones.remove(&name);
-                self.files.insert(name, (add, version));
-            }
+    fn description(&self) -> &dyn Description {
+        match &self.iceberg {
+            Some(iceberg) => iceberg.as_ref(),
+            None => &self.delta,
         }
-    }
-
-    /// Fails if `actions` show that a commit of Lakemark's is missing before them: each raises the
-    /// job's `txn` by one.
-    pub(super) fn check_next(&self, actions: &[Action]) -> Result<(), String> {
-        let app_id = format!("{ENGINE}{}", self.metadata.id);
-        let mut txns = actions.iter().filter_map(|action| action.txn.as_ref());
-        match txns.find(|txn| txn.app_id == app_id).zip(self.txns.get(&app_id)) {
-            Some((next, last)) if next.version != last.version.saturating_add(1) => Err(format!(
-                "it or an entry before it is not as it was written: the job's commit {} follows \
-                 commit {}",
-                next.version, last.version
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    /// The `txn` that says which state of the ledger's schema the table was last given.
-    pub(crate) fn schema_mark_id(&self) -> String {
-        schema_mark_id(&self.metadata.id)
     }
 
     /// It stays the same until the table is made anew.
     pub(crate) fn id(&self) -> &str {
-        &self.metadata.id
+        self.description().id()
     }
 
-    pub(crate) fn partition_columns(&self) -> &[String] {
-        &self.metadata.partition_columns
-    }
-
-    pub(crate) fn needs_checkpoint(&self, interval: u64) -> bool {
-        self.has_bad_checkpoint || self.version >= self.checkpoint.unwrap_or(0) + interval
+    /// The Lakemark job that made the table.
+    pub(crate) fn job(&self) -> Option<&str> {
+        self.description().job()
     }
 
     /// The last version that `app_id` committed, or 0.
     pub(crate) fn txn(&self, app_id: &str) -> u64 {
-        self.txns.get(app_id).map_or(0, |txn| txn.version.max(0).cast_unsigned())
+        self.description().txn(app_id)
+    }
+
+    pub(crate) fn partition_columns(&self) -> &[String] {
+        self.description().partition_columns()
+    }
+
+    pub(crate) fn columns(&self) -> Result<Vec<Field>> {
+        self.description().columns(self)
+    }
+
+    /// The removals that the table still knows of, by the locations of their files under `root`.
+    pub(crate) fn removals(&self, root: &str) -> BTreeMap<String, Removal> {
+        self.description().removals(root)
+    }
+
+    pub(crate) fn check_readable(&self) -> Result<()> {
+        self.description().check_readable(self)
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        self.description().check_writable(self)
+    }
+
+    /// The partition columns that other engines know only as parts of a date.
+    pub(crate) fn hidden_columns(&self) -> Vec<Field> {
+        self.iceberg.iter().flat_map(|iceberg| iceberg.hidden_columns()).collect()
+    }
+
+    /// A tag or a branch, whose files must stay whatever the table has done since.
+    pub(crate) fn other_ref(&self) -> Option<&str> {
+        self.iceberg.as_ref()?.other_ref()
+    }
+
+    /// The table's entry for `file`, unless it has been removed or has lost rows since.
+    pub(super) fn live(&self, file: &DataFile) -> Option<&DataFile> {
+        let (live, _) = self.files.get(file.name().as_ref())?;
+        Some(live).filter(|live| live.deletes == file.deletes)
+    }
+
+    pub(crate) fn is_live(&self, file: &DataFile) -> bool {
+        self.live(file).is_some()
+    }
+
+    /// The `txn` that says which state of the ledger's schema the table was last given.
+    pub(crate) fn schema_mark_id(&self) -> String {
+        schema_mark_id(self.id())
     }
 
     /// The live files, by name.
@@ -128,28 +125,6 @@ impl Snapshot {
     /// The live files that were added after `version`, and perhaps more.
     pub(crate) fn files_since(&self, version: Option<u64>) -> impl Iterator<Item = &DataFile> {
         self.files.values().filter(move |(_, added)| Some(*added) > version).map(|(add, _)| add)
-    }
-
-    pub(crate) fn is_live(&self, file: &DataFile) -> bool {
-        self.files.contains_key(file.name().as_ref())
-    }
-
-    /// The removals that the table still knows of, by the locations of their files under `root`.
-    pub(crate) fn removals(&self, root: &str) -> BTreeMap<String, Removal> {
-        let removal = |file: &Remove| {
-            let at = file.deletion_timestamp.and_then(Time::from_timestamp_millis);
-            (file.location(root), Removal { at, size: file.size })
-        };
-        self.tombstones.values().map(removal).collect()
-    }
-
-    pub(crate) fn has_removals_before(&self, time: Time) -> bool {
-        let mut removals = self.tombstones.values();
-        removals.any(|file| file.deletion_timestamp.unwrap_or(0) < time.timestamp_millis())
-    }
-
-    pub(crate) fn columns(&self) -> Result<Vec<Field>> {
-        schema::parse(&self.metadata.schema_string).map_err(|cause| self.refusal(&cause, "read"))
     }
 
     /// Not if they are only of columns that it has yet to gain.
@@ -178,76 +153,8 @@ impl Snapshot {
 
     /// Whether `file` has a value for each of the table's partition columns, and for no others.
     pub(crate) fn has_layout_of(&self, file: &DataFile) -> bool {
-        let columns = &self.metadata.partition_columns;
+        let columns = self.partition_columns();
         columns.len() == file.partition_values.len()
             && columns.iter().all(|name| file.partition_values.contains_key(name))
-    }
-
-    fn property(&self, name: &str) -> Option<&str> {
-        self.metadata.configuration.get(name)?.as_deref()
-    }
-
-    /// The Lakemark job that made the table.
-    pub(crate) fn job(&self) -> Option<&str> {
-        self.property(JOB_PROPERTY)
-    }
-
-    pub(crate) fn is_append_only(&self) -> bool {
-        self.property("delta.appendOnly").is_some_and(|value| value.eq_ignore_ascii_case("true"))
-    }
-
-    fn refusal(&self, what: &str, verb: &str) -> Error {
-        Error::blocked(format!(
-            "the Delta table at {} uses {what}, which Lakemark cannot {verb}. Drop that from the \
-             table, or use another table",
-            self.root
-        ))
-    }
-
-    pub(crate) fn check_removable(&self) -> Result<()> {
-        if self.is_append_only() {
-            Err(self.refusal("delta.appendOnly", "remove rows under"))
-        } else {
-            Ok(())
-        }
-    }
-
-    pub(crate) fn check_readable(&self) -> Result<()> {
-        let mut features = self.protocol.reader_features.iter().flatten();
-        let unknown =
-            if self.property("delta.columnMapping.mode").is_some_and(|mode| mode != "none") {
-                Some("columnMapping")
-            } else if self.files().any(|file| file.deletion_vector.is_some()) {
-                Some("deletionVectors")
-            } else if self.protocol.min_reader_version > 3 {
-                Some("a reader version above 3")
-            } else {
-                features
-                    .find(|feature| !READER_FEATURES.contains(&feature.as_str()))
-                    .map(String::as_str)
-            };
-        unknown.map_or(Ok(()), |feature| Err(self.refusal(feature, "read")))
-    }
-
-    pub(crate) fn check_writable(&self) -> Result<()> {
-        let listed = self.protocol.writer_features.iter().flatten().map(String::as_str);
-        let mut unknown: Vec<_> =
-            listed.filter(|feature| !WRITER_FEATURES.contains(feature)).collect();
-        unknown.extend(match self.protocol.min_writer_version {
-            0..=2 | 7 => None,
-            3 => Some("checkConstraints (writer version 3)"),
-            4 => Some("changeDataFeed or generatedColumns (writer version 4)"),
-            5 => Some("columnMapping (writer version 5)"),
-            6 => Some("identityColumns (writer version 6)"),
-            _ => Some("a writer version above 7"),
-        });
-        if schema::has_invariants(&self.metadata.schema_string) {
-            unknown.push("column invariants or NOT NULL columns");
-        }
-        if self.property(TXN_RETENTION_PROPERTY).is_some() {
-            unknown.push(TXN_RETENTION_PROPERTY);
-        }
-
-        if unknown.is_empty() { Ok(()) } else { Err(self.refusal(&unknown.join(", "), "write")) }
     }
 }

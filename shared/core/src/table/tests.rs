@@ -14,19 +14,23 @@ use crate::{
 };
 
 const APP: &str = "app";
+const ICEBERG: &str = "table_format = \"iceberg\"";
 
 /// Runs each test once for each format.
 macro_rules! contract {
     ($($test:ident),* $(,)?) => {
         contract!(@ delta, "", $($test)*);
         contract!(@ plain_parquet, "table_format = \"parquet\"", $($test)*);
+        contract!(@ iceberg, ICEBERG, $($test)*);
     };
     (@ $format:ident, $options:expr, $($test:ident)*) => {
         mod $format {
+            use super::*;
+
             $(
                 #[tokio::test(start_paused = true)]
                 async fn $test() {
-                    super::$test(super::Subject::new($options)).await;
+                    super::$test(Subject::new($options)).await;
                 }
             )*
         }
@@ -71,6 +75,7 @@ impl Subject {
             outcome_id: None,
             is_blind_append: edit.removes.is_empty(),
             now: self.writer.runtime.now(),
+            nonce: self.writer.runtime.random(),
             schema: Some((Schema { columns: vec![id] }, 1)),
             edits: &[edit],
         };
@@ -124,14 +129,18 @@ async fn changes_tell_new_rows_from_removed_and_compacted_ones(subject: Subject)
     subject.commit(edit(Operation::Optimize, &packed, &first)).await;
     subject.commit(edit(Operation::Delete, &[], &packed)).await;
 
-    let changes: Vec<_> = subject.writer.table.changes(0, 2).try_collect().await.unwrap();
+    let start = subject.read().await.version - 2;
+    let changes: Vec<_> =
+        subject.writer.table.changes(start, start + 2).try_collect().await.unwrap();
     let seen: Vec<_> = changes
         .iter()
-        .map(|one| (one.version, paths(&one.added), !one.removed.is_empty()))
+        .map(|one| (one.version - start, paths(&one.added), !one.removed.is_empty()))
         .collect();
     assert_eq!(seen, [(0, vec!["a"], false), (1, vec![], false), (2, vec![], true)]);
     let removed: Vec<_> = subject.read().await.removals(TARGET).into_keys().collect();
-    assert_eq!(removed, ["/lake/a", "/lake/b"]);
+    // An Iceberg table says only what its latest commit removed.
+    let known = if subject.options == ICEBERG { &["/lake/b"][..] } else { &["/lake/a", "/lake/b"] };
+    assert_eq!(removed, known);
 }
 
 async fn exposing_twice_leaves_what_exposing_once_does(subject: Subject) {
@@ -150,6 +159,9 @@ async fn exposing_twice_leaves_what_exposing_once_does(subject: Subject) {
 
 async fn expired_metadata_is_not_needed_to_read_the_table(subject: Subject) {
     let Committer { table, runtime, io, .. } = &subject.writer;
+    if subject.options == ICEBERG {
+        return iceberg_forgets_what_no_reader_needs(&subject).await;
+    }
     for name in ["a", "b", "c"] {
         subject.commit(edit(Operation::Write, &[subject.stage(name)], &[])).await;
     }
@@ -164,4 +176,28 @@ async fn expired_metadata_is_not_needed_to_read_the_table(subject: Subject) {
     assert_eq!((paths(after.files()), after.txn(APP)), (vec!["a", "b", "c"], 3));
     let gone = table.changes(0, 0).try_next().await.err().unwrap();
     assert_eq!(gone.kind(), ErrorKind::Missing);
+}
+
+/// Iceberg has no checkpoints. Its metadata has the latest commits, and earlier files the others.
+async fn iceberg_forgets_what_no_reader_needs(subject: &Subject) {
+    const COMMITS: u64 = 250;
+    let Committer { table, runtime, io, .. } = &subject.writer;
+    let start = runtime.now();
+    for number in 0..COMMITS {
+        subject
+            .commit(edit(Operation::Write, &[subject.stage(&format!("{number:03}"))], &[]))
+            .await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    assert!(table.expired(start).await.unwrap().is_empty());
+    let changes: Vec<_> = table.changes(1, COMMITS).try_collect().await.unwrap();
+    assert_eq!(paths(changes.iter().flat_map(|it| &it.added)), paths(subject.read().await.files()));
+
+    let expired = table.expired(start + Duration::from_secs(100)).await.unwrap();
+    io.store.delete(&expired).await.unwrap();
+
+    let after = subject.read().await;
+    assert_eq!((after.files().count() as u64, after.txn(APP)), (COMMITS, COMMITS));
+    assert_eq!(table.changes(101, COMMITS).try_collect::<Vec<_>>().await.unwrap().len(), 150);
+    assert_eq!(table.changes(1, 1).try_next().await.err().unwrap().kind(), ErrorKind::Missing);
 }

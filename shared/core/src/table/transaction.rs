@@ -17,6 +17,8 @@ pub(crate) struct Transaction<'a> {
     /// It adds files without depending on what the table holds.
     pub(crate) is_blind_append: bool,
     pub(crate) now: Time,
+    /// A random number, for the names of what an attempt writes.
+    pub(crate) nonce: u64,
     /// The schema to give the table, which must follow the table's own, with the mark of the
     /// ledger's item that it comes from. With `None` the schema stays.
     pub(crate) schema: Option<(Schema, u64)>,
@@ -49,6 +51,8 @@ pub(crate) struct RowChange {
     /// Another engine may have left out their sizes and partitions.
     pub(crate) removed: Vec<DataFile>,
     pub(crate) changes_schema: bool,
+    /// A column has another name now than it had before this version.
+    pub(crate) renames_columns: bool,
     /// A row that was in a removed file, and is in an added one, has the values that it had.
     pub(crate) keeps_values: bool,
 }

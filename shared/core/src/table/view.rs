@@ -8,7 +8,7 @@ use arrow::{
     datatypes::{Schema as ArrowSchema, SchemaRef},
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use lakemark_formats::{Field, OWN_COLUMNS, stored_fields};
+use lakemark_formats::{Field, FieldNames, OWN_COLUMNS, stored_fields};
 use serde::{Deserialize, Serialize};
 
 use super::{Snapshot, TableReader, bounds::bounds};
@@ -31,6 +31,9 @@ pub(crate) struct View {
     pub(crate) root: String,
     pub(crate) columns: Vec<Field>,
     pub(crate) files: Vec<DataFile>,
+    /// Those of every file, which are saved only here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    field_names: Option<Arc<FieldNames>>,
 }
 
 impl View {
@@ -44,6 +47,7 @@ impl View {
             version: table.version,
             root: root.to_owned(),
             columns: table.columns()?,
+            field_names: files.first().and_then(|file| file.field_names.clone()),
             files,
         })
     }
@@ -102,7 +106,10 @@ impl Relation for Readable {
     fn read(&self, files: &[usize], columns: &[usize]) -> BoxStream<'static, Result<RecordBatch>> {
         let names: Vec<_> =
             columns.iter().map(|&column| self.reader.schema.field(column).name()).collect();
-        let files = files.iter().map(|&file| self.view.files[file].clone()).collect();
+        let View { files: all, field_names, .. } = &self.view;
+        let named =
+            |&file: &usize| DataFile { field_names: field_names.clone(), ..all[file].clone() };
+        let files = files.iter().map(named).collect();
         self.reader.only(&names).rows(files).map_ok(|(_, rows)| rows).boxed()
     }
 }

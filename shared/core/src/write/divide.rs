@@ -9,10 +9,7 @@ use arrow::{
 };
 use lakemark_formats::conform;
 
-use crate::{
-    Result,
-    table::partition::{self, Partition},
-};
+use crate::{Result, table::partition::Partition};
 
 /// Buffered rows, with the batch and row of each by partition.
 pub(super) struct Divided {
@@ -28,6 +25,7 @@ impl Divided {
         batches: Vec<RecordBatch>,
         schema: &SchemaRef,
         partition_by: &[String],
+        value: fn(&ArrayRef, usize) -> Option<String>,
     ) -> Result<Self> {
         let mut rows = BTreeMap::<_, Vec<_>>::new();
         let mut is_mixed = false;
@@ -40,8 +38,7 @@ impl Divided {
             let runs = runs_of_equals(&columns)?.ranges();
             is_mixed |= runs.len() > 1;
             for run in runs {
-                let partition =
-                    columns.iter().map(|column| partition::value(column, run.start)).collect();
+                let partition = columns.iter().map(|column| value(column, run.start)).collect();
                 rows.entry(partition).or_default().extend(run.map(|row| (index, row)));
             }
         }

@@ -8,6 +8,7 @@ use crate::{
     commit::OpenBatch,
     model::{DataFile, Time, error::warn_on_error},
     ports::Upload,
+    table::{Home, metrics_tag, partition},
 };
 
 const MAX_FOOTER_BYTES: u64 = 48 << 20;
@@ -31,6 +32,32 @@ impl OpenFile {
         schema: SchemaRef,
     ) -> Result<Self> {
         let home = batch.home_of(columns, values).await?;
+        Self::begin(batch, root, home, ParquetWriter::new(schema)?).await
+    }
+
+    /// As [`Self::start`], with ids for the fields. Readers find its partition in a manifest, so
+    /// its path is plain.
+    pub(super) async fn start_for_iceberg(
+        batch: &OpenBatch<'_>,
+        root: &str,
+        columns: &[String],
+        values: &[Option<String>],
+        schema: SchemaRef,
+    ) -> Result<Self> {
+        let (labelled, tag) = batch.field_ids().await?.borrow_mut().label(schema.fields())?;
+        let home = Home { folder: "data/".to_owned(), values: partition::values(columns, values) };
+        let mut file =
+            Self::begin(batch, root, home, ParquetWriter::with_ids(schema, &labelled)?).await?;
+        file.add.set_tag(tag);
+        Ok(file)
+    }
+
+    async fn begin(
+        batch: &OpenBatch<'_>,
+        root: &str,
+        home: Home,
+        writer: ParquetWriter,
+    ) -> Result<Self> {
         let location = batch.new_file(&format!("{root}{}", home.folder), "zstd.parquet");
         let add = DataFile {
             path: DataFile::escape(&location[root.len()..]),
@@ -38,12 +65,8 @@ impl OpenFile {
             data_change: true,
             ..DataFile::default()
         };
-        Ok(Self {
-            writer: ParquetWriter::new(schema)?,
-            upload: batch.committer.io.store.upload(&location).await?,
-            add,
-            footer_bytes: 0,
-        })
+        let upload = batch.committer.io.store.upload(&location).await?;
+        Ok(Self { writer, upload, add, footer_bytes: 0 })
     }
 
     pub(super) fn schema(&self) -> &SchemaRef {
@@ -68,10 +91,13 @@ impl OpenFile {
 
     /// Writes the footer and completes the upload.
     pub(super) async fn finish(self, now: Time) -> Result<DataFile> {
-        let Self { writer, mut upload, add, .. } = self;
+        let Self { writer, mut upload, mut add, .. } = self;
         let ending = async {
             let (footer, stats) = writer.finish()?;
             let size = add.size + footer.len() as u64;
+            if !stats.by_id.is_empty() {
+                add.set_tag(metrics_tag(&stats.by_id)?);
+            }
             let stats = serde_json::to_string(&stats).map_err(Error::bug)?;
             upload.write(footer).await?;
             Ok(DataFile {

@@ -24,7 +24,7 @@ use spill::{Spill, Spilled};
 use crate::{
     Result,
     commit::OpenBatch,
-    model::{DataFile, error::warn_on_error},
+    model::{DataFile, DatePart, error::warn_on_error},
     ports::{Pending, Task},
     table::partition::{self, Partition},
 };
@@ -53,7 +53,7 @@ enum Flush {
 pub(crate) struct Writer<'a> {
     batch: &'a OpenBatch<'a>,
     root: String,
-    /// With the partition columns, which files leave out.
+    /// With the partition columns, which files may leave out.
     schema: SchemaRef,
     /// The job's schema that `schema` was last made from.
     followed: Option<Arc<Schema>>,
@@ -130,10 +130,24 @@ impl<'a> Writer<'a> {
         &self.partition_by
     }
 
+    /// Not for the files that such a job keeps in its work folder.
+    fn is_for_iceberg(&self) -> bool {
+        let settings = &self.batch.committer.settings;
+        settings.is_iceberg() && self.root == settings.target
+    }
+
     /// The columns of its files.
     pub(crate) fn stored_schema(&self) -> SchemaRef {
-        let stored =
-            self.schema.fields().iter().filter(|field| !self.partition_by.contains(field.name()));
+        let fields = self.schema.fields();
+        let date_parts = self.batch.committer.settings.shaping.date_parts.iter();
+        let left_out = match self.is_for_iceberg() {
+            true => &date_parts
+                .filter(|it| it.hidden_source(fields).is_some())
+                .map(DatePart::column)
+                .collect(),
+            false => &self.partition_by,
+        };
+        let stored = fields.iter().filter(|field| !left_out.contains(field.name()));
         Arc::new(ArrowSchema::new(stored.cloned().collect::<Vec<_>>()))
     }
 
@@ -207,12 +221,13 @@ impl<'a> Writer<'a> {
 
         let schema = self.schema.clone();
         let names = self.partition_by.clone();
+        let value = if self.is_for_iceberg() { partition::exact_value } else { partition::value };
         let divided = self
             .batch
             .committer
             .io
             .compute
-            .run(move || Divided::new(buffer, &schema, &names))
+            .run(move || Divided::new(buffer, &schema, &names, value))
             .await?;
         for (partition, rows) in &divided.rows {
             let batches = divided.take(rows)?;
@@ -303,9 +318,13 @@ impl<'a> Writer<'a> {
         if !self.open.contains_key(&partition) {
             self.make_room().await?;
             let schema = group.schema().clone();
-            let file =
-                OpenFile::start(self.batch, &self.root, &self.partition_by, &partition, schema)
-                    .await?;
+            let (batch, root, columns) = (self.batch, &self.root, &self.partition_by);
+            let file = match self.is_for_iceberg() {
+                true => {
+                    OpenFile::start_for_iceberg(batch, root, columns, &partition, schema).await?
+                }
+                false => OpenFile::start(batch, root, columns, &partition, schema).await?,
+            };
             self.open.insert(partition.clone(), file);
         }
 

@@ -11,6 +11,7 @@ use std::{
     },
 };
 
+use bytes::Bytes;
 use serde::Serialize;
 
 use crate::{BadContent, input::Stream, limits};
@@ -136,4 +137,14 @@ impl Read for Expanding {
         limits::check_expansion(self.read.load(Ordering::Relaxed), self.written)?;
         Ok(count)
     }
+}
+
+/// `bytes`, unpacked if they are gzip.
+pub fn without_gzip(bytes: Bytes) -> io::Result<Bytes> {
+    if Compression::detect(&bytes, "") != Some(Compression::Gzip) {
+        return Ok(bytes);
+    }
+    let mut plain = Vec::new();
+    flate2::read::MultiGzDecoder::new(&*bytes).read_to_end(&mut plain)?;
+    Ok(plain.into())
 }

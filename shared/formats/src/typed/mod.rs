@@ -12,19 +12,20 @@ mod span;
 mod union;
 mod wire;
 
-use std::sync::Arc;
+use std::{io::Cursor, sync::Arc};
 
 use arrow::{
     array::{Array, ArrayRef, BooleanArray, RecordBatch},
     compute::filter_record_batch,
     datatypes::DataType,
 };
+use bytes::Bytes;
 pub(crate) use lines::LineChunk;
 pub(crate) use meaning::Target;
-pub use parquet::{Footer, ParquetFile};
+pub use parquet::{FieldNames, Footer, Overlay, ParquetFile};
 
 use crate::{
-    BadContent, Format, Input, ReadOptions, Shape, Type,
+    BadContent, Format, Input, ReadOptions, Schema, Shape, Type,
     calendar::Julian,
     decode::{Binding, Rows, findings::Reason},
     input::Stream,
@@ -65,8 +66,12 @@ impl TypedReader {
         Ok(Self { read: Box::new(move || file.next_chunk()), rest: None })
     }
 
-    pub(crate) fn parquet(input: Arc<dyn Input>, target: &mut Target) -> Result<Self, BadContent> {
-        let mut file = ParquetFile::open_source(input, target)?;
+    pub(crate) fn parquet(
+        input: Arc<dyn Input>,
+        overlay: &Overlay,
+        target: &mut Target,
+    ) -> Result<Self, BadContent> {
+        let mut file = ParquetFile::open_source(input, overlay, target)?;
         Ok(Self { read: Box::new(move || file.next_chunk()), rest: None })
     }
 
@@ -87,6 +92,15 @@ impl TypedReader {
         }
         Ok(rows - left)
     }
+}
+
+/// The rows of an Avro file, in types that a table can hold.
+pub fn read_avro(bytes: Bytes) -> Result<Vec<RecordBatch>, BadContent> {
+    let (table, options, mut notes) = (Schema::default(), ReadOptions::default(), Vec::new());
+    let target = &mut Target { table: &table, options: &options, notes: &mut notes };
+    let size = bytes.len() as u64;
+    let mut file = avro::AvroFile::open(Box::new(Cursor::new(bytes)), size, target)?;
+    std::iter::from_fn(|| file.next_chunk().transpose()).map(|chunk| Ok(chunk?.batch)).collect()
 }
 
 /// `batch` with each column in the nearest type that a table can hold.

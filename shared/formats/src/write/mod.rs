@@ -4,6 +4,7 @@
 pub(crate) mod conform;
 pub(crate) mod exact;
 mod flat;
+pub(crate) mod metrics;
 pub(crate) mod stats;
 
 use std::{
@@ -31,6 +32,7 @@ use parquet::{
         properties::{EnabledStatistics, WriterProperties},
         writer::SerializedFileWriter,
     },
+    schema::types::ColumnDescPtr,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -161,12 +163,12 @@ fn encode_column(
     compressor: &mut Compressor<'static>,
 ) -> Result<Vec<Encoded>> {
     let alone = Arc::new(Schema::new(vec![field.clone()]));
-    if encodings == Encodings::Compact
-        && field.is_nullable()
+    if field.is_nullable()
         && let Some(leaves) = flat::leaves(field.data_type())
     {
         let descriptor = ArrowSchemaConverter::new().convert(&alone)?;
-        let chunks = flat::encode(&descriptor, field.data_type(), &leaves, arrays, compressor)?;
+        let chunks =
+            flat::encode(&descriptor, field.data_type(), &leaves, arrays, encodings, compressor)?;
         return Ok(chunks.into_iter().map(|(bytes, close)| Encoded::Flat(bytes, close)).collect());
     }
 
@@ -239,6 +241,26 @@ fn has_nan(array: &ArrayRef) -> bool {
         .is_some_and(|floats| floats.values().iter().any(|float| float.is_nan()))
 }
 
+/// Makes `chunk` one of `leaf`, from which its own column differs at most in ids and names.
+fn assign(chunk: &mut ColumnChunkMetaData, leaf: ColumnDescPtr) -> Result<()> {
+    if *chunk.column_descr() == *leaf {
+        return Ok(());
+    }
+    let mut assigned = ColumnChunkMetaData::builder(leaf)
+        .set_compression(chunk.compression())
+        .set_encodings_mask(*chunk.encodings_mask())
+        .set_total_compressed_size(chunk.compressed_size())
+        .set_total_uncompressed_size(chunk.uncompressed_size())
+        .set_num_values(chunk.num_values())
+        .set_data_page_offset(chunk.data_page_offset())
+        .set_dictionary_page_offset(chunk.dictionary_page_offset());
+    if let Some(statistics) = chunk.statistics() {
+        assigned = assigned.set_statistics(statistics.clone());
+    }
+    *chunk = assigned.build()?;
+    Ok(())
+}
+
 /// One Parquet file, handed out piece by piece so that it is never in memory whole.
 pub struct ParquetWriter {
     schema: SchemaRef,
@@ -249,7 +271,13 @@ pub struct ParquetWriter {
 impl ParquetWriter {
     /// Starts a file.
     pub fn new(schema: SchemaRef) -> Result<Self> {
-        let writer = file_writer(Vec::new(), &schema)?;
+        Self::with_ids(schema.clone(), &schema)
+    }
+
+    /// Starts a file whose fields have the ids in the metadata of `labelled`, which is otherwise
+    /// `schema`.
+    pub fn with_ids(schema: SchemaRef, labelled: &SchemaRef) -> Result<Self> {
+        let writer = file_writer(Vec::new(), labelled)?;
         let mut file = Self { writer, schema, with_nan: BTreeSet::new() };
         file.set_footer_value(SPARK_VERSION_KEY, GREGORIAN_SPARK);
         Ok(file)
@@ -268,11 +296,18 @@ impl ParquetWriter {
     /// Adds a row group, and returns the next bytes of the file.
     pub fn append(&mut self, group: RowGroup) -> Result<Bytes> {
         self.writer.inner_mut().reserve(group.size() as usize);
+        let leaves = self.writer.schema_descr().columns().to_vec();
         let mut row_group = self.writer.next_row_group()?;
-        for column in group.columns {
+        for (column, leaf) in group.columns.into_iter().zip(leaves) {
             match column {
-                Encoded::Flat(bytes, close) => row_group.append_column(&bytes, close)?,
-                Encoded::Stock(chunk) => chunk.append_to_row_group(&mut row_group)?,
+                Encoded::Flat(bytes, mut close) => {
+                    assign(&mut close.metadata, leaf)?;
+                    row_group.append_column(&bytes, close)?;
+                }
+                Encoded::Stock(mut chunk) => {
+                    assign(&mut chunk.close_mut().metadata, leaf)?;
+                    chunk.append_to_row_group(&mut row_group)?;
+                }
             }
         }
         row_group.close()?;
@@ -291,12 +326,13 @@ impl ParquetWriter {
         let indexed = self.schema.fields().iter().enumerate().filter(|(index, field)| {
             *index < INDEXED_COLUMNS || OWN_COLUMNS.contains(&field.name().as_str())
         });
-        let stats = Stats::of(
+        let mut stats = Stats::of(
             &footer,
             &self.schema,
             indexed.map(|(_, field)| field.as_ref()),
             &self.with_nan,
         )?;
+        stats.by_id = metrics::of(&footer, &self.with_nan);
         Ok((mem::take(self.writer.inner_mut()).into(), stats))
     }
 }

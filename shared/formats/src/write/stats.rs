@@ -19,6 +19,8 @@ use parquet::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::Metrics;
+
 /// A data file's statistics, in the form of Delta's `add.stats`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -31,6 +33,9 @@ pub struct Stats {
     pub max_values: Map<String, Value>,
     /// By column.
     pub null_count: Map<String, Value>,
+    /// For Iceberg. Empty unless the fields have ids.
+    #[serde(skip)]
+    pub by_id: Vec<(i32, Metrics)>,
 }
 
 impl Stats {

@@ -31,6 +31,7 @@ fn read(
     resumes: bool,
 ) -> Result<Loaded, BadContent> {
     let file = Arc::new(SourceFile {
+        overlay: Default::default(),
         folder_bytes: usize::MAX,
         name: name.to_owned(),
         supplied: Vec::new(),

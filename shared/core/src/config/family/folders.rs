@@ -3,7 +3,7 @@
 use super::names::{SCHEMA, TABLE};
 use crate::{
     config::{Fault, Surroundings, is_hidden_folder, require},
-    model::TableName,
+    model::{CatalogName, TableName},
 };
 
 #[derive(Clone)]
@@ -22,7 +22,11 @@ pub(super) fn split(written: &str) -> (&str, &str) {
 
 /// The folder that holds everything that `written` may stand for.
 pub(super) fn root_of(written: &str, around: &Surroundings) -> Result<String, String> {
-    around.folder(Some(split(written).0).filter(|root| !root.is_empty()).unwrap_or("."))
+    match split(written).0 {
+        "" => around.folder("."),
+        root if CatalogName::is_of_table_bucket(root) => Ok(root.to_owned()),
+        root => around.folder(root),
+    }
 }
 
 impl FolderPattern {

@@ -1,12 +1,16 @@
 //! Fetching and converting small files while earlier ones are being written.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
+use lakemark_formats::SourceFile;
 
 use super::Conversion;
 use crate::{
     Error, Result,
     ingest::{progress::Part, whole::Whole},
     ports::Task,
+    table,
 };
 
 const FILES_AHEAD: usize = 32;
@@ -15,8 +19,8 @@ const BYTES_AHEAD: u64 = 16 << 20;
 const TINY_BYTES: usize = 8 << 10;
 
 /// What was done for a file before its turn.
-#[derive(Default)]
 pub(super) struct Ahead {
+    pub(super) file: Arc<SourceFile>,
     /// `None` if it is too large to fetch at once, or is not to be read.
     pub(super) bytes: Option<Bytes>,
     /// `None` if it must be streamed.
@@ -60,6 +64,23 @@ impl Conversion<'_> {
         outgrown
     }
 
+    /// How to read `part`, which for a file of an Iceberg table may take its delete files.
+    fn source_file(&self, part: &Part) -> impl Future<Output = Result<Arc<SourceFile>>> + use<> {
+        let mut file = self.loader.source_file(&part.location, part.supplied.clone());
+        let of_table = self
+            .progress
+            .field_names
+            .clone()
+            .map(|names| (self.loader.io.clone(), names, part.deletes.clone()));
+        async move {
+            if let Some((io, names, deletes)) = of_table {
+                Arc::make_mut(&mut file).overlay =
+                    table::overlay(&io, Some(names), deletes.as_ref()).await?;
+            }
+            Ok(file)
+        }
+    }
+
     fn start_fetch(&self, index: usize, part: &Part) -> Fetch {
         let committer = self.batch.committer;
         let pinned = self.pinned(part);
@@ -67,13 +88,16 @@ impl Conversion<'_> {
             && !part.is_marker
             && !self.progress.rejections.contains_key(&index)
             && !self.is_ignored(part);
+        let file = self.source_file(part);
         if !is_wanted {
-            return Fetch { weight: 0, task: Task::spawn(async { Ok(Ahead::default()) }) };
+            let task =
+                Task::spawn(async { Ok(Ahead { file: file.await?, bytes: None, whole: None }) });
+            return Fetch { weight: 0, task };
         }
 
         let is_begun = index == self.progress.next && self.progress.file_progress.is_some();
         let limit = committer.io.tuning.small_file_bytes;
-        let file = self.loader.source_file(&part.location, part.supplied.clone());
+
         let key = part.claim.key.clone();
         let schema = self.growth.base.clone();
         let shaper = self.shaper.clone();
@@ -82,17 +106,17 @@ impl Conversion<'_> {
         let has_own_code =
             shaper.query.is_some() || !committer.settings.shaping.transforms.is_empty();
         let task = Task::spawn(async move {
-            let bytes = pinned.whole().await?;
+            let (bytes, file) = (pinned.whole().await?, file.await?);
             if is_begun || bytes.len() > limit {
-                return Ok(Ahead { bytes: Some(bytes), whole: None });
+                return Ok(Ahead { file, bytes: Some(bytes), whole: None });
             }
-            let copy = bytes.clone();
-            let convert = move || Whole::convert(file, copy, schema, &shaper, &key, limit);
+            let (copy, same) = (bytes.clone(), file.clone());
+            let convert = move || Whole::convert(same, copy, schema, &shaper, &key, limit);
             let is_tiny =
                 bytes.len() <= TINY_BYTES && !has_own_code && str::from_utf8(&bytes).is_ok();
             let whole =
                 if is_tiny { compute.run_here(convert) } else { compute.run(convert).await };
-            Ok(Ahead { bytes: Some(bytes), whole: whole.transpose() })
+            Ok(Ahead { file, bytes: Some(bytes), whole: whole.transpose() })
         });
         Fetch { weight: part.claim.size * 2, task }
     }

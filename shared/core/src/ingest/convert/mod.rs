@@ -191,12 +191,12 @@ impl<'a> Conversion<'a> {
             return Ok(Fate::Done(record));
         }
 
-        let Ahead { bytes, whole } = ahead.await?;
+        let Ahead { file, bytes, whole } = ahead.await?;
         if let Some(fate) = self.recognise(part, bytes.as_ref()).await? {
             return Ok(fate);
         }
 
-        let mut pipeline = self.pipeline(part);
+        let mut pipeline = self.pipeline(part, file);
         let mut converted = match self.small(&mut pipeline, whole, bytes.as_ref()).await? {
             Some(converted) => converted,
             None => match self.large(&mut pipeline, part, bytes).await? {

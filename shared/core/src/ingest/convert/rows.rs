@@ -3,7 +3,10 @@
 //! A file may still turn out bad at its last line, so its rows join the others' only after that. A
 //! small file's wait in memory, and a large one's in a writer of their own.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
+use lakemark_formats::SourceFile;
 
 use super::{Conversion, Converted};
 use crate::{
@@ -22,11 +25,11 @@ use crate::{
 };
 
 impl<'a> Conversion<'a> {
-    pub(super) fn pipeline(&self, part: &Part) -> DecodePipeline<'a> {
+    pub(super) fn pipeline(&self, part: &Part, file: Arc<SourceFile>) -> DecodePipeline<'a> {
         DecodePipeline {
             batch: self.batch,
             shaper: self.shaper.clone(),
-            file: self.loader.source_file(&part.location, part.supplied.clone()),
+            file,
             sink: Sink::new(self.batch, &part.claim.key, self.sequence_of(part)),
         }
     }

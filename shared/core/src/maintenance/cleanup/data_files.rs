@@ -72,6 +72,8 @@ impl Maintenance {
                 (_, Some(time)) => {
                     unlisted.dead.extend(has_expired(time).then_some(object.location))
                 }
+                // Iceberg soon forgets a removal, and one of so young a file cannot have expired.
+                (_, None) if self.settings.is_iceberg() && object.modified > expiry => {}
                 (_, None) => drop(undecided.entry(id.clone()).or_default().insert(object.location)),
             }
         }
@@ -81,7 +83,12 @@ impl Maintenance {
         };
         let (added, never_added) = self.split_by_manifests(undecided, batches).await?;
         unlisted.dead.extend(never_added);
-        let removed = self.removed_by_manifests(&added, first).await?;
+        let mut removed = self.removed_by_manifests(&added, first).await?;
+        let others: BTreeSet<_> =
+            added.iter().filter(|it| !removed.contains_key(*it)).cloned().collect();
+        if !others.is_empty() {
+            removed.extend(self.table.removals_by_others(&others).await?);
+        }
         for location in added {
             match removed.get(&location) {
                 Some(&time) => unlisted.dead.extend(has_expired(time).then_some(location)),
@@ -122,8 +129,8 @@ impl Maintenance {
         Ok((added, files.into_values().flatten().collect()))
     }
 
-    /// When the batches after the sequence `after` last removed each of `files`. This is rarely
-    /// needed: only where a checkpoint has dropped a removal before clean-up saw it.
+    /// When the batches after the sequence `after` last removed each of `files`. Delta needs this
+    /// only where a checkpoint has dropped a removal before clean-up saw it.
     async fn removed_by_manifests(
         &self,
         files: &BTreeSet<String>,
@@ -143,6 +150,9 @@ impl Maintenance {
                     manifest.removes.iter().map(|file| file.location(&self.settings.target));
                 let ours = removes.filter(|location| files.contains(location));
                 removed.extend(ours.map(|location| (location, swaps[&id].value.time)));
+            }
+            if removed.len() == files.len() && self.settings.is_iceberg() {
+                break;
             }
         }
         Ok(removed)

@@ -28,13 +28,20 @@ impl Cleaning<'_> {
 
         // This reading of the table only spares files, so it may come before the listing.
         let table = self.current_table().await?;
+        if let Some(name) = table.other_ref() {
+            tracing::warn!(
+                "no data file is deleted while the table has the tag or branch {name:?}"
+            );
+            self.sweep.has_unexplained = true;
+            return Ok((Reached::End, None));
+        }
         let (live, removals) = (LiveFiles::of(&table, target), table.removals(target));
         let is_needed = |object: &Object| {
             let removed = removals.get(&object.location).and_then(|removal| removal.at);
             live.has(object) || removed.is_some_and(|time| !job.has_expired(time, expiry))
         };
 
-        let (store, log) = (job.io.store.as_ref(), [log_of(target)]);
+        let (store, log) = (job.io.store.as_ref(), [log_of(target, job.settings.table_format)]);
         let mut pages = pin!(list_pages_without(store, target, start.as_deref(), &log));
         let mut suspects = Vec::new();
         while let Some((listed, is_last)) = pages.try_next().await? {

@@ -14,6 +14,7 @@ use futures::TryStreamExt;
 use super::{Batches, Cleaning, maker};
 use crate::{
     Deadline, Result,
+    config::TableFormat,
     ledger::{BatchKind, State, Stored},
     model::{BatchId, Reached},
     ports::{Object, list_pages_without},
@@ -46,7 +47,7 @@ impl Cleaning<'_> {
         let mut skipped: Vec<_> = settled
             .map(|(kind, last)| format!("{folder}{kind}0")..=format!("{folder}{last}"))
             .collect();
-        skipped.push(log_of(folder));
+        skipped.push(log_of(folder, TableFormat::Delta));
 
         // Such a batch may have written nothing yet.
         let first_pending = job.ledger.pending_ids().await?.into_iter().min();

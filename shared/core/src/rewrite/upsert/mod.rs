@@ -17,16 +17,18 @@ mod winners;
 use std::{collections::BTreeMap, mem};
 
 use columns::Columns;
+use lakemark_formats::same_name;
 use round::Upsert;
 use serde::{Deserialize, Serialize};
 pub(crate) use unchanged::fill_unchanged;
 
 use super::{Lineage, row_set::RowSet};
 use crate::{
-    Result,
+    Error, Result,
     commit::OpenBatch,
     ledger::{Manifest, SourceCheckpoint},
     model::{DataFile, Reached, RowCounts},
+    table::Snapshot,
 };
 
 /// What a merge does when the deadline comes.
@@ -107,6 +109,9 @@ impl Merge {
             checkpoint = SourceCheckpoint { cursor: checkpoint.cursor, ..Default::default() };
         }
 
+        if let Some(table) = &table {
+            check_key(table, &checkpoint.key, &self.primary_key)?;
+        }
         let schema = manifest.schema.as_ref().unwrap_or(&stored.schema);
         let columns = Columns::new(committer, schema, &self.primary_key)?;
         let mut upsert = Upsert::new(batch, &columns, table, &manifest.adds, at_deadline);
@@ -135,5 +140,21 @@ impl Merge {
         manifest.removes.extend(done.removes);
         manifest.count_removed(done.removed_rows);
         Ok(Reached::End)
+    }
+}
+
+/// Without its key, no stored row would ever be found again. `last` is that of the last merge.
+fn check_key(table: &Snapshot, last: &[String], wanted: &[String]) -> Result<()> {
+    let columns = table.columns()?;
+    let is_lost = |name: &&String| {
+        wanted.iter().any(|it| same_name(it, name))
+            && !columns.iter().any(|it| same_name(&it.name, name))
+    };
+    match last.iter().find(is_lost).filter(|_| table.files().next().is_some()) {
+        Some(name) => Err(Error::blocked(format!(
+            "another engine has renamed or dropped {name:?}, which is the table's key. Change it \
+             back, or follow it with `rename` and `primary_key`"
+        ))),
+        None => Ok(()),
     }
 }

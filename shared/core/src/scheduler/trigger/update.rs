@@ -57,7 +57,7 @@ impl Scheduler {
 
     /// A table that has not changed costs one listing.
     async fn table_gain(&self, upstream: &Upstream, from: Option<Entry>) -> Result<Option<Seen>> {
-        let table = table::at(self.io.store.clone(), upstream.log_root.clone());
+        let table = table::at(&self.io, upstream);
         if let Some(known @ (seen, _)) = from {
             let entries = table.fingerprints(seen).await?;
             match entries[..] {

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The file's schema with its intervals as plain bytes, since the decoder would drop their months.
-pub(super) fn with_raw_intervals(footer: &ParquetMetaData) -> ParquetResult<SchemaDescriptor> {
+pub(super) fn with_raw_intervals(schema: &SchemaDescriptor) -> ParquetResult<SchemaDescriptor> {
     fn rewrite(node: &TypePtr) -> ParquetResult<TypePtr> {
         let info = node.get_basic_info();
         Ok(Arc::new(match &**node {
@@ -43,7 +43,7 @@ pub(super) fn with_raw_intervals(footer: &ParquetMetaData) -> ParquetResult<Sche
             Node::PrimitiveType { .. } => return Ok(node.clone()),
         }))
     }
-    Ok(SchemaDescriptor::new(rewrite(&footer.file_metadata().schema_descr().root_schema_ptr())?))
+    Ok(SchemaDescriptor::new(rewrite(&schema.root_schema_ptr())?))
 }
 
 /// One item for each leaf.

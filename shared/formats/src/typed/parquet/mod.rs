@@ -3,6 +3,7 @@
 mod annotations;
 mod batches;
 mod footer;
+mod overlay;
 mod pages;
 mod thrift;
 mod weigh;
@@ -11,12 +12,14 @@ use std::{io::BufReader, ops::Range, sync::Arc};
 
 use arrow::{
     array::RecordBatch,
+    compute::filter_record_batch,
     datatypes::{DataType, FieldRef, Fields, Schema, TimeUnit},
     error::ArrowError,
 };
 use batches::{Batches, Plan};
 use bytes::Bytes;
 pub use footer::Footer;
+pub use overlay::{FieldNames, Overlay};
 use parquet::{
     arrow::{ProjectionMask, parquet_to_arrow_field_levels, parquet_to_arrow_schema},
     basic::{Compression, LogicalType, Type as PhysicalType},
@@ -81,18 +84,22 @@ pub struct ParquetFile {
     /// As they are decoded.
     fields: Fields,
     meanings: Meanings,
+    overlay: Overlay,
+    /// The number in the file of the next row to be decoded.
+    next_row: u64,
 }
 
 impl ParquetFile {
     /// Opens one of a table's files, to read all columns, or those of `columns` that it has, in any
     /// letter case.
     pub fn open(input: Arc<dyn Input>, columns: Option<&[String]>) -> Result<Self, BadContent> {
-        guarded(WHAT, || Self::try_open(input, columns, None))
+        Footer::read(input.clone())?.open_all(input, columns)
     }
 
     /// Opens a file that is to be loaded, and so is subject to the limits on memory.
     pub(super) fn open_source(
         input: Arc<dyn Input>,
+        overlay: &Overlay,
         target: &mut Target,
     ) -> Result<Self, BadContent> {
         if input.size() > 4 && input.read_range(input.size() - 4..input.size())? == b"PARE"[..] {
@@ -102,22 +109,19 @@ impl ParquetFile {
             ));
         }
         let allowance = Allowance::for_size(input.size());
-        let mut file = guarded(WHAT, || Self::try_open(input, None, Some(allowance)))?;
-        file.meanings = Meanings::new(&file.fields, annotations::meanings(&file.footer), target);
+        let footer = Footer::read(input.clone())?.under(overlay)?;
+        let groups = 0..footer.metadata.num_row_groups();
+        let mut file =
+            guarded(WHAT, || Self::of_groups(input, &footer, groups, None, Some(allowance)))?;
+        // Iceberg's types need none, and the meanings of dropped fields would shift the others.
+        if overlay.names.is_none() {
+            file.meanings =
+                Meanings::new(&file.fields, annotations::meanings(&file.footer), target);
+        }
         Ok(file)
     }
 
     /// Only a source file has an `allowance`.
-    fn try_open(
-        input: Arc<dyn Input>,
-        columns: Option<&[String]>,
-        allowance: Option<Allowance>,
-    ) -> Result<Self, ArrowError> {
-        let footer = Footer::try_read(input.clone())?;
-        let groups = 0..footer.row_counts().count();
-        Self::of_groups(input, &footer, groups, columns, allowance)
-    }
-
     fn of_groups(
         input: Arc<dyn Input>,
         footer: &Footer,
@@ -126,7 +130,9 @@ impl ParquetFile {
         allowance: Option<Allowance>,
     ) -> Result<Self, ArrowError> {
         let is_own = allowance.is_none() && footer.is_own();
-        let footer = footer.0.metadata().clone();
+        let leaves = &annotations::with_raw_intervals(&footer.leaves)?;
+        let next_row = footer.spans().nth(groups.start).map_or(0, |rows| rows.start);
+        let (overlay, footer) = (footer.overlay.clone(), footer.metadata.clone());
         let row_groups = &footer.row_groups()[groups.clone()];
         let mut chunks = row_groups.iter().flat_map(|group| group.columns());
         if chunks.any(|chunk| chunk.compression() == Compression::LZO) {
@@ -134,7 +140,7 @@ impl ParquetFile {
                 BadContent::unsupported("LZO compression", "Write it with Snappy or zstd").into()
             );
         }
-        let leaves = &annotations::with_raw_intervals(&footer)?;
+
         let stock_fields = &parquet_to_arrow_schema(leaves, None)?.fields;
         let mut is_int96 =
             leaves.columns().iter().map(|leaf| leaf.physical_type() == PhysicalType::INT96);
@@ -151,10 +157,15 @@ impl ParquetFile {
         let has_int96 = !with_int96.is_empty();
 
         let levels = |roots: &[usize], types: Option<&Fields>| {
-            let mask = ProjectionMask::roots(leaves, roots.iter().copied());
+            let is_read = |&leaf: &usize| {
+                roots.binary_search(&leaves.get_column_root_idx(leaf)).is_ok()
+                    && !overlay::is_dropped(&leaves.column(leaf))
+            };
+            let mask = ProjectionMask::leaves(leaves, (0..leaves.num_columns()).filter(is_read));
             parquet_to_arrow_field_levels(leaves, mask, types)
         };
-        let nanoseconds = (has_int96 && columns.is_none()).then(|| levels(&with_int96, None));
+        let nanoseconds = (has_int96 && columns.is_none() && overlay.names.is_none())
+            .then(|| levels(&with_int96, None));
         let plan = Plan {
             input,
             footer: footer.clone(),
@@ -183,6 +194,8 @@ impl ParquetFile {
                 .map(|field| format!("{:?} ({})", field.name(), field.data_type())),
             uuids: uuid_columns(leaves),
             meanings: Meanings::default(),
+            overlay,
+            next_row,
             fields,
             footer,
         })
@@ -236,9 +249,23 @@ impl ParquetFile {
         Ok(self.next_chunk()?.map(|chunk| chunk.batch))
     }
 
+    fn next_undeleted(&mut self) -> Result<Option<TypedChunk>, ArrowError> {
+        while let Some(mut chunk) = self.batches.next()? {
+            let first = self.next_row;
+            self.next_row += chunk.rows();
+            if let Some(survivors) = self.overlay.survivors(first..self.next_row) {
+                chunk.batch = filter_record_batch(&chunk.batch, &survivors)?;
+            }
+            if chunk.rows() > 0 {
+                return Ok(Some(chunk));
+            }
+        }
+        Ok(None)
+    }
+
     pub(super) fn next_chunk(&mut self) -> Result<Option<TypedChunk>, BadContent> {
         guarded(WHAT, || {
-            let Some(raw) = self.batches.next()? else { return Ok(None) };
+            let Some(raw) = self.next_undeleted()? else { return Ok(None) };
             let batch = spell_uuids(raw.batch, |field| self.uuids.contains(field.name()))?;
             normalise(&self.meanings.apply(batch)?, self.julian, raw.truncated_times).map(Some)
         })

@@ -2,8 +2,8 @@
 //! from its values.
 //!
 //! A column with few distinct values gets a dictionary. Otherwise integers are stored as
-//! differences, and strings by what they add to the one before. Other types are left to the
-//! `parquet` crate.
+//! differences, and strings by what they add to the one before. Under
+//! [`Encodings::Plain`] both are stored in full. Other types are left to the `parquet` crate.
 
 mod bits;
 mod levels;
@@ -27,6 +27,7 @@ use parquet::{
 use zstd::bulk::Compressor;
 
 use super::conform::conform;
+use crate::Encodings;
 
 /// A dictionary pays if each of its entries stands for at least this many values.
 const VALUES_PER_ENTRY: usize = 4;
@@ -95,12 +96,14 @@ pub(super) fn encode(
     ty: &DataType,
     leaves: &[&DataType],
     arrays: &[ArrayRef],
+    encodings: Encodings,
     compressor: &mut Compressor<'static>,
 ) -> Result<Vec<(Bytes, ColumnCloseResult)>> {
     if !ty.is_nested() {
         return Ok(vec![encode_leaf(
             ty,
             arrays,
+            encodings,
             Pages::of_column(schema.column(0), arrays, compressor),
         )?]);
     }
@@ -109,7 +112,7 @@ pub(super) fn encode(
     levels::each_leaf(ty, arrays, &mut |leaf| {
         let column = schema.column(chunks.len());
         let pages = Pages::of_leaf(column, &leaf.definitions, &leaf.repetitions, compressor);
-        chunks.push(encode_leaf(leaves[chunks.len()], &leaf.arrays, pages)?);
+        chunks.push(encode_leaf(leaves[chunks.len()], &leaf.arrays, encodings, pages)?);
         Ok(())
     })?;
     Ok(chunks)
@@ -137,21 +140,29 @@ fn booleans(arrays: &[ArrayRef], pages: &mut Pages) -> Result<Statistics> {
 fn encode_leaf(
     ty: &DataType,
     arrays: &[ArrayRef],
+    encodings: Encodings,
     mut pages: Pages,
 ) -> Result<(Bytes, ColumnCloseResult)> {
     let statistics = match ty {
         DataType::Boolean => booleans(arrays, &mut pages)?,
-        DataType::Int32 => {
-            numbers::integers::<4>(&values::<Int32Type, _>(arrays, i64::from), &mut pages)?
-        }
-        DataType::Date32 => {
-            numbers::integers::<4>(&values::<Date32Type, _>(arrays, i64::from), &mut pages)?
-        }
-        DataType::Int64 => {
-            numbers::integers::<8>(&values::<Int64Type, _>(arrays, i64::from), &mut pages)?
-        }
+        DataType::Int32 => numbers::integers::<4>(
+            &values::<Int32Type, _>(arrays, i64::from),
+            encodings,
+            &mut pages,
+        )?,
+        DataType::Date32 => numbers::integers::<4>(
+            &values::<Date32Type, _>(arrays, i64::from),
+            encodings,
+            &mut pages,
+        )?,
+        DataType::Int64 => numbers::integers::<8>(
+            &values::<Int64Type, _>(arrays, i64::from),
+            encodings,
+            &mut pages,
+        )?,
         DataType::Timestamp(..) => numbers::integers::<8>(
             &values::<TimestampMicrosecondType, _>(arrays, i64::from),
+            encodings,
             &mut pages,
         )?,
         DataType::Float64 => {
@@ -161,7 +172,7 @@ fn encode_leaf(
             let pieces: Vec<_> = arrays.iter().filter_map(strings::Piece::of).collect();
             let total = arrays.iter().map(|array| array.len() - array.logical_null_count()).sum();
             strings::with_dictionary(&pieces, total, &mut pages)
-                .unwrap_or_else(|| varied::write_in_full(&pieces, total, &mut pages))?
+                .unwrap_or_else(|| varied::write_in_full(&pieces, total, encodings, &mut pages))?
         }
     };
     pages.finish(statistics)

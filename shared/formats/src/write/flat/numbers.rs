@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use parquet::{basic::Encoding, errors::Result, file::statistics::Statistics};
 
 use super::{RECENT_BITS, VALUES_PER_ENTRY, bits, is_too_varied, pages::Pages, recent_slot};
+use crate::Encodings;
 
 /// Integers that lie closer together than this find their entries in a table, with no hashing.
 const TABLE_RANGE: u64 = 1 << 16;
@@ -67,6 +68,7 @@ fn write<const BYTES: usize>((entries, indices): &Dictionary, pages: &mut Pages)
 /// Writes integers that Parquet stores in `BYTES` bytes each.
 pub(super) fn integers<const BYTES: usize>(
     values: &[i64],
+    encodings: Encodings,
     pages: &mut Pages,
 ) -> Result<Statistics> {
     let bounds = values.first().map(|&first| {
@@ -85,6 +87,14 @@ pub(super) fn integers<const BYTES: usize>(
     });
     match dictionary {
         Some(dictionary) => write::<BYTES>(&dictionary, pages)?,
+        None if encodings == Encodings::Plain => {
+            pages.data(Encoding::PLAIN, values.len() * BYTES, |range, body| {
+                body.reserve(range.len() * BYTES);
+                values[range]
+                    .iter()
+                    .for_each(|value| body.extend_from_slice(&value.to_le_bytes()[..BYTES]));
+            })?
+        }
         None => {
             pages.data(Encoding::DELTA_BINARY_PACKED, values.len() * BYTES / 2, |range, body| {
                 bits::deltas::<BYTES>(&values[range], body)

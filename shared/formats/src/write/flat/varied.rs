@@ -10,15 +10,17 @@ use super::{
     pages::Pages,
     strings::{Piece, common_prefix, spans, statistics},
 };
+use crate::Encodings;
 
 /// Writes each page as `DELTA_BYTE_ARRAY`: how much each string shares with the one before, the
 /// lengths of the rests, and their bytes.
 ///
 /// Where little is shared, nothing is. `DELTA_LENGTH_BYTE_ARRAY` would say that more briefly, but
-/// Spark reads it only since 3.4.
+/// Spark reads it only since 3.4. Under [`Encodings::Plain`], each string follows its length.
 pub(super) fn write_in_full(
     pieces: &[Piece],
     total: usize,
+    encodings: Encodings,
     pages: &mut Pages,
 ) -> Result<Statistics> {
     let mut texts: Vec<&[u8]> = Vec::with_capacity(total);
@@ -30,6 +32,16 @@ pub(super) fn write_in_full(
     }
 
     let bytes: usize = texts.iter().map(|text| text.len()).sum();
+    if encodings == Encodings::Plain {
+        pages.data(Encoding::PLAIN, bytes + 4 * total, |range, body| {
+            for text in &texts[range] {
+                body.extend_from_slice(&(text.len() as u32).to_le_bytes());
+                body.extend_from_slice(text);
+            }
+        })?;
+        return Ok(statistics(&texts, pages));
+    }
+
     let mut joined = Joined::of(pieces, bytes);
     pages.data(Encoding::DELTA_BYTE_ARRAY, bytes, |range, body| {
         let page = &texts[range];

@@ -12,7 +12,6 @@ use futures::{Stream, StreamExt, TryStreamExt, future::try_join_all, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Edit, RowChange, Snapshot, Table, Transaction,
     action::{Action, Remove},
     change, checkpoint, entry,
 };
@@ -20,6 +19,7 @@ use crate::{
     Error, ErrorKind, Result,
     model::{Creation, Race, Time, digest::short_hash, error::optional, lock},
     ports::{Compute, Object, Store, list_all, list_pages},
+    table::{RowChange, Snapshot, Table, Transaction},
 };
 
 const CONCURRENT_READS: usize = 32;
@@ -30,7 +30,7 @@ const MAX_COMMITS_BEHIND: u64 = CONCURRENT_READS as u64;
 const READ_ATTEMPTS: usize = 3;
 
 /// One table's log, with the snapshot that was last read from it.
-pub(super) struct Log {
+pub(in crate::table) struct Log {
     store: Arc<dyn Store>,
     root: String,
     folder: String,
@@ -61,7 +61,7 @@ struct Hint {
 }
 
 impl Log {
-    pub(super) fn new(store: Arc<dyn Store>, root: String) -> Self {
+    pub(in crate::table) fn new(store: Arc<dyn Store>, root: String) -> Self {
         Self { store, folder: format!("{root}_delta_log/"), root, cache: Mutex::default() }
     }
 
@@ -144,8 +144,8 @@ impl Log {
                     return Ok(Some(cached));
                 }
                 let mut known = self.own(cached);
-                known.has_bad_checkpoint &= checkpoint <= Some(known.version);
-                known.checkpoint = known.checkpoint.max(checkpoint);
+                known.delta.has_bad_checkpoint &= checkpoint <= Some(known.version);
+                known.delta.checkpoint = known.delta.checkpoint.max(checkpoint);
                 return self.replay(Some(known), &listing).await;
             }
         }
@@ -179,7 +179,9 @@ impl Log {
             return Err(damage);
         };
         tracing::warn!("{damage}, or let the table's next commit write a new checkpoint");
-        Ok(Some(self.keep(Snapshot { has_bad_checkpoint: true, ..self.own(snapshot) })))
+        let mut snapshot = self.own(snapshot);
+        snapshot.delta.has_bad_checkpoint = true;
+        Ok(Some(self.keep(snapshot)))
     }
 
     /// Without a readable one, the whole log is listed.
@@ -281,6 +283,7 @@ impl Table for Log {
                 added: adds.filter(|file| file.data_change).collect(),
                 removed,
                 changes_schema,
+                renames_columns: false,
                 keeps_values,
             }
         };
@@ -312,11 +315,11 @@ impl Table for Log {
         compute: &Compute,
     ) -> Result<()> {
         let mut snapshot = self.own(snapshot);
-        snapshot.tombstones.retain(|_, remove| {
+        snapshot.delta.tombstones.retain(|_, remove| {
             remove.deletion_timestamp.unwrap_or(0) >= expiry.timestamp_millis()
         });
-        snapshot.checkpoint = Some(snapshot.version);
-        snapshot.has_bad_checkpoint = false;
+        snapshot.delta.checkpoint = Some(snapshot.version);
+        snapshot.delta.has_bad_checkpoint = false;
         let snapshot = self.keep(snapshot);
 
         let version = snapshot.version;
@@ -357,16 +360,6 @@ impl Table for Log {
             .collect();
         expired.sort();
         Ok(expired)
-    }
-
-    /// Readers go by the log, so the commit has done this.
-    async fn expose(&self, _: &[Edit<'_>]) -> Result<()> {
-        Ok(())
-    }
-
-    /// Files are written where they stay.
-    async fn drop_staged(&self, _: &[Edit<'_>]) -> Result<()> {
-        Ok(())
     }
 }
 

@@ -9,10 +9,11 @@ use arrow::{
 use bytes::Bytes;
 use lakemark_formats::{Encodings, ParquetFile, ParquetWriter, RowGroup, Type, render};
 
-use super::{Snapshot, action::Action};
+use super::action::Action;
 use crate::{
     Error, Result,
     model::{DataFile, checksum},
+    table::Snapshot,
 };
 
 /// The footer's key for the checksum.
@@ -56,15 +57,16 @@ pub(super) fn write(snapshot: &Snapshot) -> Result<(Bytes, usize)> {
 
     let blank = Action::default;
     let fixed = [
-        Action { protocol: Some(snapshot.protocol.clone()), ..blank() },
-        Action { meta_data: Some(snapshot.metadata.clone()), ..blank() },
+        Action { protocol: Some(snapshot.delta.protocol.clone()), ..blank() },
+        Action { meta_data: Some(snapshot.delta.metadata.clone()), ..blank() },
     ];
-    let txns = snapshot.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..blank() });
+    let txns = snapshot.delta.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..blank() });
     let adds = snapshot.files().map(|file| Action {
         add: Some(DataFile { data_change: false, ..file.clone() }),
         ..blank()
     });
     let removes = snapshot
+        .delta
         .tombstones
         .values()
         .map(|remove| Action { remove: Some(remove.clone()), ..blank() });
@@ -122,10 +124,11 @@ pub(super) fn read(
     if let Some(size) = size.filter(|size| *size != count) {
         return Err(format!("it has {count} actions, and _last_checkpoint says {size}"));
     }
-    if snapshot.protocol.min_reader_version == 0 || snapshot.metadata.id.is_empty() {
+    if snapshot.delta.protocol.min_reader_version == 0 || snapshot.delta.metadata.id.is_empty() {
         return Err("it lacks the table's protocol or metadata".into());
     }
-    Ok(Snapshot { checkpoint: Some(version), ..snapshot })
+    snapshot.delta.checkpoint = Some(version);
+    Ok(snapshot)
 }
 
 /// Returns the number of rows.

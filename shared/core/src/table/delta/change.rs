@@ -6,13 +6,18 @@ use lakemark_formats::Schema;
 use serde_json::{Value, json};
 
 use super::{
-    Edit, Operation, Transaction,
     action::{Action, Metadata, Protocol, Remove, Txn},
     entry::ENGINE,
-    partition, schema,
-    snapshot::{JOB_PROPERTY, Snapshot, schema_mark_id},
+    schema,
 };
-use crate::{Error, Result, model::DataFile};
+use crate::{
+    Error, Result,
+    model::DataFile,
+    table::{
+        Edit, Operation, Snapshot, Transaction, partition,
+        snapshot::{JOB_PROPERTY, schema_mark_id},
+    },
+};
 
 /// The actions that carry out `transaction` on `table`.
 pub(super) fn actions(transaction: &Transaction, table: Option<&Snapshot>) -> Result<Vec<Action>> {
@@ -26,7 +31,7 @@ pub(super) fn actions(transaction: &Transaction, table: Option<&Snapshot>) -> Re
 
 const CHANGE_COLUMN: &str = "CHANGE COLUMN";
 
-/// See [`RowChange::keeps_values`](super::RowChange::keeps_values). `info` is a `commitInfo`.
+/// See [`RowChange::keeps_values`](crate::table::RowChange::keeps_values). `info` is a `commitInfo`.
 pub(super) fn keeps_values(info: &Value) -> bool {
     let is_ours = info["engineInfo"].as_str().is_some_and(|engine| engine.starts_with(ENGINE));
     is_ours && info["operation"] != CHANGE_COLUMN
@@ -64,7 +69,7 @@ impl<'a> Change<'a> {
 
         let current = match self.table {
             Some(table) => {
-                serde_json::from_str(&table.metadata.schema_string).map_err(Error::bug)?
+                serde_json::from_str(&table.delta.metadata.schema_string).map_err(Error::bug)?
             }
             None => Value::Null,
         };
@@ -74,7 +79,7 @@ impl<'a> Change<'a> {
         }
 
         let metadata = match self.table {
-            Some(table) => table.metadata.clone(),
+            Some(table) => table.delta.metadata.clone(),
             None => {
                 // Athena's DDL accepts nothing above reader version 1.
                 let protocol = Protocol {

@@ -1,0 +1,464 @@
+//! A transaction as the metadata and the manifests of an Iceberg commit.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use lakemark_formats::{Schema, Type};
+use serde_json::json;
+
+use super::{
+    ENGINE, Header, Options,
+    deletes::DeleteIndex,
+    header::{RETYPED_PROPERTY, TXN_PROPERTY},
+    home::{location_of, path_of},
+    ids,
+    manifest::{self, Content, Described, Entry, Layout, Listed, Manifest, Status},
+    metadata::{Commit, Metadata, SPELLINGS_PROPERTY},
+    metrics,
+    schema::{self, Node, Spellings},
+    spec::{PartitionField, Spec},
+};
+use crate::{
+    Error, Result,
+    model::{DataFile, DatePart},
+    table::{
+        Operation, Transaction, partition,
+        snapshot::{JOB_PROPERTY, schema_mark_id},
+    },
+};
+
+/// Manifests with less than half as many entries are merged, once there are [`MAX_SMALL_MANIFESTS`].
+/// So a commit writes a bounded number of entries besides its own, and a reader opens few files.
+const ENTRIES_PER_MANIFEST: usize = 1000;
+const MAX_SMALL_MANIFESTS: usize = 16;
+
+/// Keys of a commit's summary. With the first, it is Lakemark's and has changed no stored value.
+pub(super) const KEEPS_VALUES: &str = "lakemark.keeps-values";
+pub(super) const CHANGES_SCHEMA: &str = "lakemark.changes-schema";
+/// Its manifests do not say which files it removed.
+pub(super) const RESTARTS: &str = "lakemark.restarts";
+
+/// A commit, ready to be written.
+pub(super) struct Change {
+    pub(super) metadata: Metadata,
+    pub(super) nodes: Vec<Node>,
+    pub(super) manifests: Vec<Arc<Manifest>>,
+    /// The manifests that are new, and their list, by location.
+    pub(super) files: Vec<(String, Bytes)>,
+    /// A UUID that no other attempt has.
+    pub(super) unique: String,
+}
+
+fn adds<'a>(transaction: &Transaction<'a>) -> impl Iterator<Item = &'a DataFile> + use<'a> {
+    transaction.edits.iter().flat_map(|edit| edit.adds)
+}
+
+/// The schema after `transaction` and its last id, or `None` if its files have other ids.
+pub(super) fn next_schema(
+    transaction: &Transaction,
+    base: Option<&Header>,
+    options: &Options,
+) -> Option<(Vec<Node>, i32)> {
+    let mut nodes = match &transaction.schema {
+        Some((schema, _)) => {
+            let hidden = hidden(schema, base, options);
+            let is_shown = |name: &str| !hidden.iter().any(|(part, _)| part.column() == name);
+            schema
+                .stored()
+                .iter()
+                .filter(|field| is_shown(field.name()))
+                .map(|field| Node::of(field))
+                .collect()
+        }
+        None => base?.nodes.clone(),
+    };
+    let last_id = ids::agree(&mut nodes, base, adds(transaction))?;
+    schema::keep_comments(&mut nodes, base.map_or(&[], |base| &base.nodes));
+    Some((nodes, last_id))
+}
+
+/// The date parts that are no columns, each with the name of its source. One that is a column stays
+/// one.
+fn hidden<'a>(
+    schema: &Schema,
+    base: Option<&Header>,
+    options: &'a Options,
+) -> Vec<(&'a DatePart, String)> {
+    let stored = schema.stored();
+    let is_column = |part: &DatePart| {
+        base.is_some_and(|base| base.nodes.iter().any(|node| node.name == part.column()))
+    };
+    let parts = options.date_parts.iter().filter(|part| !is_column(part));
+    parts.filter_map(|part| Some((part, part.hidden_source(&stored)?.to_owned()))).collect()
+}
+
+impl Change {
+    /// `metadata` is that of `base`, or of a new table.
+    pub(super) fn new(
+        transaction: &Transaction,
+        base: Option<&Header>,
+        mut metadata: Metadata,
+        options: &Options,
+    ) -> Result<Self> {
+        let (nodes, last_column_id) = next_schema(transaction, base, options)
+            .ok_or_else(|| Error::bug("a commit's files have other ids than its table"))?;
+        let nonce = transaction.nonce;
+        let unique = format!(
+            "{:08x}-{:04x}-4000-8{:03x}-{:012x}",
+            nonce >> 32,
+            nonce >> 16 & 0xffff,
+            nonce & 0xfff,
+            transaction.txn
+        );
+        metadata.last_column_id = last_column_id;
+        let mut change = Self { metadata, nodes, manifests: Vec::new(), files: Vec::new(), unique };
+
+        let mut summary = BTreeMap::new();
+        let mut restarts = false;
+        if let Some((schema, mark)) = &transaction.schema {
+            change.set_txn(&schema_mark_id(transaction.table_id), *mark);
+            change.set_schema(base, options);
+            restarts = change.set_spec(transaction, schema, base, options)?;
+        }
+        for id in [&transaction.app_id].into_iter().chain(&transaction.outcome_id) {
+            change.set_txn(id, transaction.txn);
+        }
+        let metadata = &mut change.metadata;
+        metadata.properties.entry(JOB_PROPERTY.to_owned()).or_insert(transaction.job.to_owned());
+
+        let parent = metadata.current();
+        let flags = [
+            (
+                KEEPS_VALUES,
+                transaction.edits.iter().all(|edit| edit.operation != Operation::ChangeColumn),
+            ),
+            (
+                CHANGES_SCHEMA,
+                parent.is_none_or(|parent| parent.schema_id != Some(metadata.current_schema_id)),
+            ),
+            (RESTARTS, restarts),
+        ];
+        summary.extend(
+            flags
+                .into_iter()
+                .filter(|(_, is_so)| *is_so)
+                .map(|(key, _)| (key.to_owned(), "true".to_owned())),
+        );
+        let id = (nonce >> 1).cast_signed();
+        let mut commit = Commit {
+            sequence_number: metadata.last_sequence_number + 1,
+            snapshot_id: id,
+            parent_snapshot_id: parent.map(|parent| parent.snapshot_id),
+            // Earlier metadata files are found by their times, so no two have the same.
+            timestamp_ms: transaction.now.timestamp_millis().max(metadata.last_updated_ms + 1),
+            summary,
+            manifest_list: format!(
+                "{}/metadata/snap-{id}-{}.avro",
+                metadata.location, change.unique
+            ),
+            schema_id: Some(metadata.current_schema_id),
+        };
+        change.set_files(transaction, base, &commit)?;
+        change.note_retype(base, commit.sequence_number);
+        commit.summary.extend(change.summary(transaction, id));
+        let list = manifest::write_list(&commit, &change.manifests, |spec| change.types(spec));
+        change.files.push((location_of(&commit.manifest_list), list));
+
+        let earlier = base.map(|base| path_of(&base.file.location));
+        change.metadata.push(commit, earlier.as_deref());
+        if restarts {
+            change.metadata.keep_only(&[id].into());
+        } else if let Some(retention) = options.retention {
+            change.metadata.expire((transaction.now - retention).timestamp_millis());
+        }
+        Ok(change)
+    }
+
+    /// A rollback brings files back and not their schema, so they would seem to lack the field.
+    fn note_retype(&mut self, base: Option<&Header>, sequence: u64) {
+        let names = schema::names(&self.nodes);
+        let retires = base.is_some_and(|base| base.names.keys().any(|id| !names.contains_key(id)));
+        if retires
+            && self.manifests.iter().flat_map(|it| it.live()).all(|it| it.file_sequence == sequence)
+        {
+            self.metadata.properties.insert(RETYPED_PROPERTY.to_owned(), sequence.to_string());
+        }
+    }
+
+    fn set_txn(&mut self, app_id: &str, txn: u64) {
+        self.metadata.properties.insert(format!("{TXN_PROPERTY}{app_id}"), txn.to_string());
+    }
+
+    /// Another engine may have put the same fields in another order, which then stays.
+    fn set_schema(&mut self, base: Option<&Header>, options: &Options) {
+        let by_id = |nodes| {
+            let alone = |node: &Node| (node.id, node.without_children());
+            schema::all(nodes).into_iter().map(alone).collect::<BTreeMap<_, _>>()
+        };
+        if let Some(base) = base.filter(|base| by_id(&base.nodes) == by_id(&self.nodes)) {
+            self.nodes = base.nodes.clone();
+            return;
+        }
+        let (metadata, mut spellings) = (&mut self.metadata, Spellings::new());
+        let mut json = schema::to_json(&self.nodes, options.in_lower_case, &mut spellings);
+        let ids = metadata.schemas.iter().filter_map(|schema| schema["schema-id"].as_i64());
+        metadata.current_schema_id = ids.max().map_or(0, |last| last as i32 + 1);
+        json["schema-id"] = metadata.current_schema_id.into();
+        metadata.schemas.push(json);
+        metadata.keep_sort_orders_of(&schema::names(&self.nodes));
+        metadata.properties.remove(SPELLINGS_PROPERTY);
+        metadata.properties.extend(
+            (!spellings.is_empty())
+                .then(|| (SPELLINGS_PROPERTY.to_owned(), json!(spellings).to_string())),
+        );
+    }
+
+    /// Returns whether the table's history must start anew. Engines fail on a spec whose source
+    /// column is gone, as it is once that has a new type and so a new id.
+    fn set_spec(
+        &mut self,
+        transaction: &Transaction,
+        schema: &Schema,
+        base: Option<&Header>,
+        options: &Options,
+    ) -> Result<bool> {
+        let hidden = hidden(schema, base, options);
+        let names = partition::columns(schema, transaction.partition_by)?;
+        let mut fields: Vec<_> = names
+            .iter()
+            .map(|name| PartitionField::of(name, &hidden, &self.nodes))
+            .collect::<Result<_>>()?;
+        let meaning = |field: &PartitionField| (field.source_id, field.transform.clone());
+        if base
+            .is_some_and(|base| base.spec.fields.iter().map(meaning).eq(fields.iter().map(meaning)))
+        {
+            return Ok(false);
+        }
+
+        let metadata = &mut self.metadata;
+        for field in &mut fields {
+            let mut earlier = metadata.partition_specs.iter().flat_map(|spec| &spec.fields);
+            field.field_id = earlier
+                .find(|it| meaning(it) == meaning(field))
+                .map_or(metadata.last_partition_id + 1, |it| it.field_id);
+            metadata.last_partition_id = metadata.last_partition_id.max(field.field_id);
+            if options.in_lower_case {
+                field.name = field.name.to_lowercase();
+            }
+        }
+        let specs = &mut metadata.partition_specs;
+        metadata.default_spec_id = specs.iter().map(|spec| spec.spec_id + 1).max().unwrap_or(0);
+        let count = specs.len();
+        specs.retain(|spec| spec.fields.iter().all(|field| field.source(&self.nodes).is_some()));
+        let restarts = specs.len() < count;
+        specs.push(Spec { spec_id: metadata.default_spec_id, fields });
+        match metadata.other_refs().next().filter(|_| restarts) {
+            Some(name) => Err(Error::blocked(format!(
+                "a partition's column changes its type, which ends the table's earlier snapshots. \
+                 Drop its tag or branch {name:?}, and run again"
+            ))),
+            None => Ok(restarts),
+        }
+    }
+
+    /// Those of the values of a spec, if Lakemark can write them.
+    fn types(&self, spec_id: i32) -> Option<Vec<Type>> {
+        self.metadata
+            .spec(spec_id)?
+            .fields
+            .iter()
+            .map(|field| field.stored_type(&self.nodes))
+            .collect()
+    }
+
+    fn added(&self, file: &DataFile, commit: &Commit) -> Result<Entry> {
+        let spec_id = self.metadata.default_spec_id;
+        let spec = self
+            .metadata
+            .spec(spec_id)
+            .ok_or_else(|| Error::bug("a table has no partition spec"))?;
+        let described = Described {
+            content: Content::Data,
+            path: format!("{}/{}", self.metadata.location, file.name()),
+            format: "PARQUET".to_owned(),
+            spec_id,
+            partition: spec.tuple(file, &self.nodes)?,
+            rows: file.stats().num_records.unwrap_or(0),
+            size: file.size,
+            metrics: metrics::of_file(file)?,
+        };
+        let sequence = commit.sequence_number;
+        Ok(Entry {
+            status: Status::Added,
+            commit: commit.snapshot_id,
+            sequence,
+            file_sequence: sequence,
+            file: described.into(),
+        })
+    }
+
+    /// Keeps the manifests that stay as they are, and writes the entries of the others anew.
+    fn set_files(
+        &mut self,
+        transaction: &Transaction,
+        base: Option<&Header>,
+        commit: &Commit,
+    ) -> Result<()> {
+        let going = base.map(|base| going(transaction, base)).unwrap_or_default();
+        let earlier =
+            base.iter().flat_map(|base| &base.manifests).filter(|it| it.live().next().is_some());
+        let is_small = |it: &Manifest| it.entries.len() < ENTRIES_PER_MANIFEST / 2;
+        let merges = earlier.clone().filter(|it| is_small(it)).count() >= MAX_SMALL_MANIFESTS;
+
+        let mut entries = Vec::new();
+        for manifest in earlier {
+            let goes = |entry: &Entry| going.contains(entry.file.path.as_str());
+            let is_merged =
+                merges && is_small(manifest) && self.types(manifest.listed.spec_id).is_some();
+            if !is_merged && (going.is_empty() || !manifest.live().any(goes)) {
+                self.manifests.push(manifest.clone());
+                continue;
+            }
+            entries.extend(manifest.live().map(|entry| match goes(entry) {
+                true => {
+                    Entry { status: Status::Deleted, commit: commit.snapshot_id, ..entry.clone() }
+                }
+                false => Entry { status: Status::Existing, ..entry.clone() },
+            }));
+        }
+        for file in adds(transaction) {
+            entries.push(self.added(file, commit)?);
+        }
+
+        let mut by_kind = BTreeMap::<_, Vec<_>>::new();
+        for entry in entries {
+            by_kind
+                .entry((entry.file.spec_id, entry.file.content != Content::Data))
+                .or_default()
+                .push(entry);
+        }
+        by_kind
+            .into_iter()
+            .try_for_each(|(kind, entries)| self.write_manifests(kind, &entries, commit))
+    }
+
+    fn write_manifests(
+        &mut self,
+        (spec_id, has_deletes): (i32, bool),
+        entries: &[Entry],
+        commit: &Commit,
+    ) -> Result<()> {
+        let metadata = &self.metadata;
+        let layout = metadata
+            .schema_json(metadata.current_schema_id)
+            .zip(metadata.spec(spec_id))
+            .zip(self.types(spec_id));
+        let Some(((schema, spec), types)) = layout else {
+            return match entries.iter().find(|entry| entry.is_live()) {
+                Some(entry) => Err(Error::blocked(format!(
+                    "{} is in a partition that Lakemark cannot write. Have another engine rewrite it",
+                    entry.file.path
+                ))),
+                None => Ok(()),
+            };
+        };
+        let layout = Layout { schema, spec, types };
+        for some in entries.chunks(ENTRIES_PER_MANIFEST) {
+            let path = format!(
+                "{}/metadata/m{}-{}.avro",
+                metadata.location,
+                self.files.len(),
+                self.unique
+            );
+            let location = location_of(&path);
+            let listed = Listed {
+                path,
+                length: 0,
+                spec_id,
+                has_deletes,
+                sequence: commit.sequence_number,
+                commit: commit.snapshot_id,
+            };
+            let (manifest, bytes) = Manifest::write(listed, some.to_vec(), &layout);
+            self.manifests.push(Arc::new(manifest));
+            self.files.push((location, bytes));
+        }
+        Ok(())
+    }
+
+    /// What engines show in a table's history, and plan with.
+    fn summary(&self, transaction: &Transaction, id: i64) -> Vec<(String, String)> {
+        let edits = transaction.edits;
+        let operation =
+            match (adds(transaction).count(), edits.iter().map(|edit| edit.removes.len()).sum()) {
+                (_, 0usize) => "append",
+                _ if edits.iter().all(|edit| edit.operation == Operation::Optimize) => "replace",
+                (0, _) => "delete",
+                _ => "overwrite",
+            };
+        let mut counts = BTreeMap::from(
+            [
+                "total-data-files",
+                "total-records",
+                "total-files-size",
+                "total-delete-files",
+                "total-position-deletes",
+                "total-equality-deletes",
+            ]
+            .map(|key| (key, 0)),
+        );
+        for Entry { status, commit, file, .. } in self.manifests.iter().flat_map(|it| &it.entries) {
+            let mut count = |[files, rows]: [&'static str; 2]| {
+                *counts.entry(files).or_default() += 1;
+                *counts.entry(rows).or_default() += file.rows;
+            };
+            match (file.content, status) {
+                (Content::Data, Status::Added) if *commit == id => {
+                    count(["added-data-files", "added-records"])
+                }
+                (Content::Data, Status::Deleted) if *commit == id => {
+                    count(["deleted-data-files", "deleted-records"])
+                }
+                _ => {}
+            }
+            match file.content {
+                _ if *status == Status::Deleted => continue,
+                Content::Data => count(["total-data-files", "total-records"]),
+                _ => count(["total-delete-files", "total-position-deletes"]),
+            }
+            *counts.entry("total-files-size").or_default() += file.size;
+        }
+        let runs: BTreeSet<_> = edits.iter().map(|edit| edit.run).collect();
+        let words = [
+            ("operation", operation.to_owned()),
+            ("engine-name", ENGINE.to_owned()),
+            ("lakemark.runs", Vec::from_iter(runs).join(",")),
+        ];
+        let counts = counts.into_iter().map(|(key, count)| (key, count.to_string()));
+        words.into_iter().chain(counts).map(|(key, value)| (key.to_owned(), value)).collect()
+    }
+}
+
+/// The paths of the data files that `transaction` removes, and of the delete files that then apply
+/// to none.
+fn going<'a>(transaction: &Transaction, base: &'a Header) -> HashSet<&'a str> {
+    let removes = transaction.edits.iter().flat_map(|edit| edit.removes);
+    let removed: HashSet<_> = removes.map(|file| &file.path).collect();
+    if removed.is_empty() {
+        return HashSet::new();
+    }
+    let live = base.entries().filter(|entry| entry.is_live());
+    let index = DeleteIndex::of(live.clone());
+    let mut going: HashSet<_> = live.clone().map(|entry| entry.file.path.as_str()).collect();
+    for entry in live.filter(|it| {
+        it.file.content == Content::Data && !removed.contains(&base.path_of(&it.file.path))
+    }) {
+        for file in index.applying_to(entry).into_iter().chain([&*entry.file]) {
+            going.remove(file.path.as_str());
+        }
+    }
+    going
+}
