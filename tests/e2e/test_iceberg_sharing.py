@@ -245,3 +245,9 @@ def test_only_the_finest_part_of_a_date_is_hidden(project: Project) -> None:
     table = shop(project, 'partition_by = ["year(_ingested_at)", "day(_ingested_at)"]')
 
     assert [str(field.transform) for field in table.table().spec().fields] == ["identity", "day"]
+
+
+def test_doctor_finds_that_the_glue_database_is_missing(aws_job: Job) -> None:
+    aws_job.configure(table_format="iceberg", glue_table="absent.t")
+
+    assert "the Glue database absent" in aws_job.sandbox.lakemark("doctor").expect(1).stdout

@@ -100,6 +100,11 @@ impl Fault {
         matches!(self, Self::Refused { code, .. } if parts.iter().any(|part| code.contains(part)))
     }
 
+    /// Where one code stands for several causes, only the message tells them apart.
+    pub(super) fn starts_with(&self, words: &[&str]) -> bool {
+        matches!(self, Self::Refused { message, .. } if words.iter().any(|it| message.starts_with(it)))
+    }
+
     /// Whether the same call may succeed later.
     pub(super) fn is_transient(&self) -> bool {
         // A 200 is one whose body held an error or was cut short.

@@ -280,6 +280,9 @@ impl Glue {
         let subject = format!("the Glue table {database}.{name}");
         let entry =
             match self.call("GetTable", json!({"DatabaseName": database, "Name": name})).await {
+                Err(fault) if fault.starts_with(&["Database "]) => {
+                    return Err(fault.about(&format!("the Glue database {database}")));
+                }
                 Err(fault) if fault.has_code(&["EntityNotFound"]) => return Ok(None),
                 answer => answer.map_err(|fault| fault.about(&subject))?["Table"].take(),
             };

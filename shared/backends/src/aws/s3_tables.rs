@@ -16,6 +16,9 @@ use super::{Aws, Service, fault::Fault};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
+/// How the service says that more than the table is missing.
+const ABSENT_PARENTS: [&str; 2] = ["The specified bucket", "The specified namespace"];
+
 pub(crate) struct S3Tables {
     aws: Arc<Aws>,
     /// Each table's location, as it was when its entry was last read.
@@ -48,7 +51,7 @@ impl S3Tables {
 
     pub(super) async fn pointer(&self, table: &CatalogName) -> Result<Option<Pointer>> {
         let entry = match self.call(table, "GetTableMetadataLocation", None).await {
-            Err(fault) if fault.status() == Some(404) => {
+            Err(fault) if fault.status() == Some(404) && !fault.starts_with(&ABSENT_PARENTS) => {
                 self.warehouses.lock().await.remove(table);
                 return Ok(None);
             }

@@ -6,6 +6,7 @@
 mod avro;
 mod change;
 mod deletes;
+mod files;
 mod header;
 mod history;
 mod home;
