@@ -47,7 +47,7 @@ async fn hold_in_a_step(world: &World) {
 #[test]
 fn stored_json_keeps_its_names_and_types() {
     let mut forms = BTreeSet::new();
-    for seed in 0..=116 {
+    for seed in 0..=200 {
         forms.extend(simulate(async || {
             let world = World::new(seed);
             world.with(|state| state.forms = Some(Forms::default()));
@@ -66,6 +66,7 @@ fn stored_json_keeps_its_names_and_types() {
                 }
                 110 => hold_in_a_step(&world).await,
                 111 => _ = families::idle_requests(&world, 1).await,
+                117.. => _ = simulation::play_in(&world).await.unwrap(),
                 112.. => capture::play_in(&world).await.unwrap(),
                 102.. => merging::play_in(&world).await.unwrap(),
                 92.. => widening::play_in(&world).await.unwrap(),

@@ -182,7 +182,7 @@ impl Committer {
                 outcome_id: is_swap.then(|| head.applied_id()),
                 is_blind_append: !is_swap,
                 now: self.runtime.now(),
-                nonce: self.runtime.random(),
+                runtime: &self.runtime,
                 schema: Some((schema, stored.mark())),
                 edits: &edits,
             };

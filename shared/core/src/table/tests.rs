@@ -75,7 +75,7 @@ impl Subject {
             outcome_id: None,
             is_blind_append: edit.removes.is_empty(),
             now: self.writer.runtime.now(),
-            nonce: self.writer.runtime.random(),
+            runtime: &self.writer.runtime,
             schema: Some((Schema { columns: vec![id] }, 1)),
             edits: &[edit],
         };

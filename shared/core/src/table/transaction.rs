@@ -2,7 +2,7 @@
 
 use lakemark_formats::Schema;
 
-use crate::model::{DataFile, Time};
+use crate::model::{DataFile, Runtime, Time};
 
 /// One commit of a job.
 pub(crate) struct Transaction<'a> {
@@ -17,8 +17,8 @@ pub(crate) struct Transaction<'a> {
     /// It adds files without depending on what the table holds.
     pub(crate) is_blind_append: bool,
     pub(crate) now: Time,
-    /// A random number, for the names of what an attempt writes.
-    pub(crate) nonce: u64,
+    /// For a format that needs new names for what each attempt writes.
+    pub(crate) runtime: &'a Runtime,
     /// The schema to give the table, which must follow the table's own, with the mark of the
     /// ledger's item that it comes from. With `None` the schema stays.
     pub(crate) schema: Option<(Schema, u64)>,

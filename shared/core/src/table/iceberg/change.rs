@@ -97,7 +97,7 @@ impl Change {
     ) -> Result<Self> {
         let (nodes, last_column_id) = next_schema(transaction, base, options)
             .ok_or_else(|| Error::bug("a commit's files have other ids than its table"))?;
-        let nonce = transaction.nonce;
+        let nonce = transaction.runtime.random();
         let unique = format!(
             "{:08x}-{:04x}-4000-8{:03x}-{:012x}",
             nonce >> 32,
