@@ -232,3 +232,20 @@ def test_what_lakemark_cannot_write_is_refused_by_name(project: Project) -> None
         file.write_text(json.dumps(sound | change))
         assert words in project.cli("run", "iceberg", exit_code=1).stderr
         assert sorted(table.path.rglob("*")) == before
+
+
+def test_a_tag_keeps_a_partition_column_from_being_retyped(project: Project) -> None:
+    table = twins(project, 'partition_by = ["day(seen)"]')
+    project.put("a.csv", "id,seen\n1,2026-10-17\n")
+    project.cli("run", "iceberg")
+    current = table.table().current_snapshot()
+    assert current
+    with table.edited() as theirs:
+        theirs.manage_snapshots().create_tag(current.snapshot_id, "audit").commit()
+
+    retype = ["schema", "iceberg", "--retype", "seen=timestamp", "--yes"]
+    assert '"audit"' in project.cli(*retype, exit_code=1).stderr
+    with table.edited() as theirs:
+        theirs.manage_snapshots().remove_tag("audit").commit()
+    project.cli(*retype)
+    assert table.ids() == [1]

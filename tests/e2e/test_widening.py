@@ -159,3 +159,24 @@ def test_a_query_and_a_follower_widen_too(jobs: Pipeline) -> None:
         jobs.ask("run", "clean")
 
     assert clean.tuples("id", "v") == jobs.table.tuples("id", "v") == [(0, 2), (1, 0.5)]
+
+
+@pytest.mark.parametrize("widen", [False, True])
+def test_a_double_is_not_rounded_to_a_float(jobs: Pipeline, widen: bool) -> None:
+    jobs.configure("orders", widen=widen, max_rescued=1.0)
+    single, double = pyarrow.float32(), pyarrow.float64()
+    for number, (kind, values) in enumerate([(single, [1.5]), (double, [0.1, 0.25])]):
+        pair = pyarrow.struct({"kept": single, "v": kind})
+        columns = {
+            "v": pyarrow.array(values, kind),
+            "pair": pyarrow.array([{"kept": 0.1, "v": it} for it in values], pair),
+        }
+        jobs.source.put(f"{number}.parquet", parquet_of(**columns))
+        jobs.ask("run")
+
+    rows = jobs.table.rows()
+    expected = {1.5, 0.25, 0.1 if widen else None}
+    assert {row["v"] for row in rows} == {row["pair"]["v"] for row in rows} == expected
+    assert {row["pair"]["kept"] for row in rows} == {pyarrow.scalar(0.1, single).as_py()}
+    rescued = [row["_rescued"] for row in rows if row["_rescued"]]
+    assert rescued == ([] if widen else ['{"v":"0.1","pair.v":"0.1"}'])

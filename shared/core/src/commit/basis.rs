@@ -170,13 +170,10 @@ impl Committer {
     }
 
     fn check_partitions(&self, schema: &Schema, table: &Snapshot) -> Result<()> {
-        let stored = schema.stored();
-        let parts = self.settings.shaping.date_parts.iter();
-        let hidden: Vec<_> =
-            parts.filter(|it| it.hidden_source(&stored).is_some()).map(DatePart::column).collect();
-        if let Some(Field { name, .. }) =
-            table.hidden_columns().iter().find(|it| !hidden.contains(&it.name))
-        {
+        let parts = &self.settings.shaping.date_parts;
+        let is_unknown =
+            |it: &Field| !DatePart::hidden_columns(parts, &schema.stored()).contains(&it.name);
+        if let Some(Field { name, .. }) = table.hidden_columns().into_iter().find(is_unknown) {
             let (source, unit) = name.rsplit_once('_').unwrap_or_default();
             return Err(Error::config(format!(
                 "the table of job {:?} is partitioned by the {unit} of {source:?} in UTC. Have \

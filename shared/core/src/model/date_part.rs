@@ -77,6 +77,11 @@ impl DatePart {
         (self.may_hide && suits).then_some(source.name())
     }
 
+    /// The names of those of `parts` that a table with these `columns` can hide.
+    pub(crate) fn hidden_columns(parts: &[Self], columns: &Fields) -> Vec<String> {
+        parts.iter().filter(|it| it.hidden_source(columns).is_some()).map(Self::column).collect()
+    }
+
     pub(crate) fn column_type(&self) -> Type {
         if self.pattern.is_some() { Type::String } else { Type::Date }
     }

@@ -139,12 +139,9 @@ impl<'a> Writer<'a> {
     /// The columns of its files.
     pub(crate) fn stored_schema(&self) -> SchemaRef {
         let fields = self.schema.fields();
-        let date_parts = self.batch.committer.settings.shaping.date_parts.iter();
+        let date_parts = &self.batch.committer.settings.shaping.date_parts;
         let left_out = match self.is_for_iceberg() {
-            true => &date_parts
-                .filter(|it| it.hidden_source(fields).is_some())
-                .map(DatePart::column)
-                .collect(),
+            true => &DatePart::hidden_columns(date_parts, fields),
             false => &self.partition_by,
         };
         let stored = fields.iter().filter(|field| !left_out.contains(field.name()));

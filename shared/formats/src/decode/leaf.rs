@@ -155,6 +155,9 @@ impl<'a> Leaf<'a> {
                 builder.append_value(number::integer(text, notation?)?.try_into().ok()?)
             }
             Builder::Long(builder) => builder.append_value(number::integer(text, notation?)?),
+            Builder::Float(builder) if origin == Origin::Double => {
+                builder.append_value(number::exact_float(number::double(text, notation?)?)?)
+            }
             Builder::Float(builder) => builder.append_value(number::float(text, notation?)?),
             Builder::Double(builder) => builder.append_value(number::double(text, notation?)?),
             Builder::Decimal(builder, precision, scale) => builder

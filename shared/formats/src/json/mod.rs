@@ -28,16 +28,19 @@ pub(crate) enum Flavor {
     Xml,
     /// Values that had types, which JSON's strings stand in for.
     Typed,
+    /// The same, where every number with a fraction was a double.
+    Doubles,
 }
 
 impl Flavor {
     #[inline]
     fn origin(self, kind: Kind) -> Origin {
         match self {
+            Self::Doubles if kind == Kind::Literal => Origin::Double,
             _ if kind == Kind::Literal => Origin::Literal,
             Self::Json => Origin::Quoted,
             Self::Xml => Origin::Cell,
-            Self::Typed => Origin::Exact,
+            Self::Typed | Self::Doubles => Origin::Exact,
         }
     }
 

@@ -116,6 +116,15 @@ impl Type {
         matches!(self, Self::Struct(_) | Self::List(_) | Self::Map(..))
     }
 
+    /// Whether it is `leaf`, or holds values of that type at any depth.
+    pub(crate) fn has(&self, leaf: &Self) -> bool {
+        match self {
+            Self::Struct(fields) => fields.iter().any(|field| field.ty.has(leaf)),
+            Self::List(inner) | Self::Map(_, inner) => inner.has(leaf),
+            other => other == leaf,
+        }
+    }
+
     /// How many structs, lists and maps enclose its innermost value.
     pub(crate) fn depth(&self) -> usize {
         match self {

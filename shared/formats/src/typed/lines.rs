@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use bytes::Bytes;
 
 use crate::{
-    BadContent, Shape, Type,
+    BadContent, Field, Shape, Type,
     decode::{Binding, Rows},
     json::{self, Flavor},
     value::Origin,
@@ -49,7 +49,18 @@ impl LineChunk {
             };
             let cells: Vec<_> = (0..count).map(cell).collect();
             let cells = cells.iter().map(Option::as_deref);
-            let origin = if *ty == Type::String { Origin::Quoted } else { Origin::Exact };
+            let is_inferred_float = |column: &Field| {
+                column.ty == Type::Float && !rows.options.declares_type(&column.source)
+            };
+            let origin = match (ty, binding) {
+                (Type::String, _) => Origin::Quoted,
+                (Type::Double, Binding::Column(column))
+                    if is_inferred_float(&rows.schema.columns[column]) =>
+                {
+                    Origin::Double
+                }
+                _ => Origin::Exact,
+            };
             match binding {
                 Binding::Column(column) if ty.is_nested() => {
                     json::fill_column(rows, column, Flavor::Typed, true, cells)?

@@ -27,9 +27,11 @@ pub use parquet::{FieldNames, Footer, Overlay, ParquetFile};
 use crate::{
     BadContent, Format, Input, ReadOptions, Schema, Shape, Type,
     calendar::Julian,
+    conform,
     decode::{Binding, Rows, findings::Reason},
     input::Stream,
     json::{self, Flavor},
+    map_leaves,
     paths::{Pass, reshape_batch},
     render,
 };
@@ -194,11 +196,25 @@ fn fill_column(rows: &mut Rows, index: usize, array: &ArrayRef) -> Result<(), Ba
         return Ok(());
     }
 
+    let declared = rows.options.declares_type(&column.source);
+    let is_narrowed = !declared
+        && column.ty.has(&Type::Float)
+        && Type::of_arrow(array.data_type()).has(&Type::Double);
+    let (flavor, array) = match is_narrowed {
+        true => (
+            Flavor::Doubles,
+            &map_leaves("", array, &mut |_, leaf| match leaf.data_type() {
+                DataType::Float32 => conform(leaf, &DataType::Float64),
+                _ => Ok(leaf.clone()),
+            })?,
+        ),
+        false => (Flavor::Typed, array),
+    };
+
     // Value by value, as text, so that each either fits or is rescued.
     let values: Vec<_> =
         valid_rows(array).map(|row| row.map(|row| render::to_json(array, row))).collect();
-    let declared = rows.options.declares_type(&column.source);
-    json::fill_column(rows, index, Flavor::Typed, declared, values.iter().map(Option::as_deref))?;
+    json::fill_column(rows, index, flavor, declared, values.iter().map(Option::as_deref))?;
     rows.note_source_type(index, &Type::of_arrow(array.data_type()));
     Ok(())
 }

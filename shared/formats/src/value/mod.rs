@@ -19,6 +19,8 @@ pub(crate) enum Origin {
     Literal,
     /// The text of a value that had a type: anything, with bytes in hexadecimal.
     Exact,
+    /// A double. A float that prints with the same digits is still another number.
+    Double,
 }
 
 impl Origin {
@@ -26,7 +28,9 @@ impl Origin {
     pub(crate) fn notation(self, declared: bool, options: &ReadOptions) -> Option<Notation> {
         match self {
             Self::Quoted if !declared => None,
-            Self::Literal => Some(Notation { surely_a_number: true, decimal_comma: false }),
+            Self::Literal | Self::Double => {
+                Some(Notation { surely_a_number: true, decimal_comma: false })
+            }
             Self::Exact => Some(Notation { surely_a_number: declared, decimal_comma: false }),
             _ => Some(Notation {
                 surely_a_number: declared,
@@ -104,7 +108,7 @@ impl Evidence {
                 evidence.candidates |= candidate;
             }
         };
-        if origin != Origin::Literal {
+        if !matches!(origin, Origin::Literal | Origin::Double) {
             let is_number = (options.date_format.is_some() || options.timestamp_format.is_some())
                 && text.parse::<f64>().is_ok();
             let may_be_time = !is_number || time::is_time_in_digits(text, options);

@@ -291,6 +291,11 @@ pub(crate) fn double(text: &str, notation: Notation) -> Option<f64> {
     }
 }
 
+/// The float that is the same number.
+pub(crate) fn exact_float(wide: f64) -> Option<f32> {
+    Some(wide as f32).filter(|narrow| wide.is_nan() || f64::from(*narrow) == wide)
+}
+
 /// A float that is exactly the double, or that gives back the digits that were written.
 pub(crate) fn float(text: &str, notation: Notation) -> Option<f32> {
     let wide = double(text, notation)?;
@@ -299,7 +304,7 @@ pub(crate) fn float(text: &str, notation: Notation) -> Option<f32> {
         Number::parse(text, notation)
             .is_some_and(|number| number.is_printed_as(&format!("{narrow:e}")))
     };
-    (wide.is_nan() || f64::from(narrow) == wide || survives()).then_some(narrow)
+    exact_float(wide).or_else(|| survives().then_some(narrow))
 }
 
 #[cfg(test)]
