@@ -877,6 +877,216 @@ Resources:
                 Action: ["logs:CreateLogStream", "logs:PutLogEvents"]
                 Resource: !GetAtt CompactLogs.Arn
 
+  # For people who use the CLI. The stack attaches these to nobody. Whoever repairs needs both:
+  # as one policy, they would pass IAM's 6,144 characters with lists that the functions' can hold.
+
+  ReadOnlyPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: Runs the lakemark commands that change nothing, and dry runs.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: ReadLedger
+            Effect: Allow
+            Action: ["dynamodb:GetItem", "dynamodb:BatchGetItem", "dynamodb:Query"]
+            Resource: !If
+              - CreatesLedger
+              - !GetAtt Ledger.Arn
+              - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${LedgerTable}
+          - Sid: ReadTablesAndWorkFolders
+            Effect: Allow
+            Action: s3:GetObject
+            Resource: !If
+              - HasConfig
+              - - !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
+                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+              - - !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
+                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                - !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
+                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+          - Sid: ListLake
+            Effect: Allow
+            Action: s3:ListBucket
+            Resource: !Sub
+              - arn:${AWS::Partition}:s3:::${Bucket}
+              - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+          - Sid: InspectSource
+            Effect: Allow
+            Action: ["s3:ListBucket", "s3:GetBucketNotification"] # doctor checks the events.
+            Resource: !Sub
+              - arn:${AWS::Partition}:s3:::${Bucket}
+              - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
+          - Sid: ReadSource
+            Effect: Allow
+            Action: s3:GetObject
+            Resource: !Sub
+              - arn:${AWS::Partition}:s3:::${Bucket}/${SourcePrefix}*
+              - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
+          - Sid: CountMessages
+            Effect: Allow
+            Action: sqs:GetQueueAttributes
+            Resource: [!GetAtt WorkQueue.Arn, !GetAtt DeadLetterQueue.Arn]
+          - !If
+            - HasCatalog
+            - Sid: ReadCatalog
+              Effect: Allow
+              Action: glue:GetTable
+              Resource:
+                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                - !Sub
+                  - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
+                  - Table: !If [HasConfig, "*", !Ref JobName]
+            - !Ref AWS::NoValue
+          - !If
+            - HasTableBucket
+            - Sid: ReadTableBucket
+              Effect: Allow
+              Action: ["s3tables:GetTableMetadataLocation", "s3tables:GetTableData"]
+              Resource: [!Ref TableBucketArn, !Sub "${TableBucketArn}/table/*"]
+            - !Ref AWS::NoValue
+          - !If
+            - HasSecrets
+            - Sid: ReadSecrets
+              Effect: Allow
+              Action: secretsmanager:GetSecretValue
+              Resource: !Split [",", !Ref SecretArns]
+            - !Ref AWS::NoValue
+          - !If
+            - HasKey
+            - Sid: UseKey
+              Effect: Allow
+              Action: kms:Decrypt
+              Resource: !Ref KmsKeyArn
+              Condition:
+                StringLike:
+                  kms:ViaService: [s3.*.amazonaws.com, dynamodb.*.amazonaws.com]
+            - !Ref AWS::NoValue
+          - !If
+            - HasOtherKeys
+            - Sid: UseOtherKeys
+              Effect: Allow
+              Action: kms:Decrypt
+              Resource: !Split [",", !Ref OtherKeyArns]
+              Condition:
+                StringLike:
+                  kms:ViaService: [s3.*.amazonaws.com, secretsmanager.*.amazonaws.com, glue.*.amazonaws.com]
+            - !Ref AWS::NoValue
+
+  RepairPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: Adds the lakemark commands that load and repair to the read-only policy.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: WriteLedger
+            Effect: Allow
+            Action: ["dynamodb:PutItem", "dynamodb:DeleteItem"]
+            Resource: !If
+              - CreatesLedger
+              - !GetAtt Ledger.Arn
+              - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${LedgerTable}
+          - Sid: WriteTablesAndWorkFolders
+            Effect: Allow
+            Action: ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
+            Resource: !If
+              - HasConfig
+              - - !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
+                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+              - - !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
+                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                - !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
+                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+          - Sid: HandWorkOn
+            Effect: Allow
+            Action: sqs:SendMessage
+            Resource: !GetAtt WorkQueue.Arn
+          - Sid: TakeDeadLetters
+            Effect: Allow
+            Action: ["sqs:ReceiveMessage", "sqs:DeleteMessage"]
+            Resource: !GetAtt DeadLetterQueue.Arn
+          - !If
+            - HasCatalog
+            - Sid: KeepCatalog
+              Effect: Allow
+              Action:
+                - glue:CreateTable
+                - glue:UpdateTable
+                - glue:GetPartitions
+                - glue:BatchCreatePartition
+                - glue:BatchUpdatePartition
+                - glue:UpdatePartition
+                - glue:BatchDeletePartition
+              Resource:
+                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                - !Sub
+                  - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
+                  - Table: !If [HasConfig, "*", !Ref JobName]
+            - !Ref AWS::NoValue
+          - !If
+            - HasTableBucket
+            - Sid: WriteTableBucket
+              Effect: Allow
+              Action:
+                - s3tables:CreateTable
+                - s3tables:UpdateTableMetadataLocation
+                - s3tables:PutTableData
+              Resource: [!Ref TableBucketArn, !Sub "${TableBucketArn}/table/*"]
+            - !Ref AWS::NoValue
+          - !If
+            - HasTopics
+            - Sid: NotifyTopics
+              Effect: Allow
+              Action: sns:Publish
+              Resource: !Split [",", !Ref TopicArns]
+            - !Ref AWS::NoValue
+          - !If
+            - HasBuses
+            - Sid: NotifyBuses
+              Effect: Allow
+              Action: events:PutEvents
+              Resource: !Split [",", !Ref EventBusArns]
+            - !Ref AWS::NoValue
+          - !If
+            - HasKey
+            - Sid: UseKey
+              Effect: Allow
+              Action: kms:GenerateDataKey
+              Resource: !Ref KmsKeyArn
+              Condition:
+                StringLike:
+                  kms:ViaService: [s3.*.amazonaws.com, dynamodb.*.amazonaws.com]
+            - !Ref AWS::NoValue
+          - !If
+            - HasOtherKeys
+            - Sid: UseOtherKeys
+              Effect: Allow
+              Action: ["kms:Decrypt", "kms:GenerateDataKey"] # An encrypted topic needs both.
+              Resource: !Split [",", !Ref OtherKeyArns]
+              Condition:
+                StringLike:
+                  kms:ViaService: [s3.*.amazonaws.com, sns.*.amazonaws.com]
+            - !Ref AWS::NoValue
+          - !If
+            - HasOtherKeys
+            - Sid: UseCatalogKey
+              Effect: Allow
+              Action: ["kms:Encrypt", "kms:GenerateDataKey"]
+              Resource: !Split [",", !Ref OtherKeyArns]
+              Condition:
+                StringLike:
+                  kms:ViaService: [glue.*.amazonaws.com]
+            - !Ref AWS::NoValue
+
   # Alarms.
 
   # Not encrypted: CloudWatch cannot publish under the AWS-managed key, and alarms hold no data.
@@ -1138,6 +1348,12 @@ Outputs:
   CompactRoleArn:
     Description: The role of compact, for key and bucket policies. It never calls the catalog.
     Value: !GetAtt CompactRole.Arn
+  ReadOnlyPolicyArn:
+    Description: Attach it to people who inspect jobs and tables with the CLI.
+    Value: !Ref ReadOnlyPolicy
+  RepairPolicyArn:
+    Description: Attach it, beside ReadOnlyPolicyArn, to people who also run and repair jobs.
+    Value: !Ref RepairPolicy
   AlarmTopicArn:
     Description: Subscribe further receivers of alarms here.
     Value: !Ref AlarmTopic

@@ -10,171 +10,22 @@ from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
-from urllib.parse import unquote
 
 import boto3
 import pytest
-import yaml  # type: ignore[import-untyped]
 
 from harness.data import broken, csv_of, noisy_csv_of
-from harness.deployment import Call, Deployment
+from harness.deployment import Deployment
 from harness.job import Job
 from harness.ledger import DynamoLedger
 from harness.places import S3Prefix
 from harness.process import ROOT
+from harness.template import EVERYTHING, INFRA, Stack, s3_needs, template
 
-INFRA = ROOT / "infra"
 FUNCTIONS = ["ingest", "tick", "compact"]
-
-# Turns every condition the other way from the defaults.
-EVERYTHING = {
-    "ConfigFile": "lakemark.toml",
-    "AlarmEmail": "ops@example.com",
-    "SourceBucket": "theirs",
-    "SourcePrefix": "in/dt=1/",
-    "LakeBucket": "lake",
-    "LakePrefix": "tables/",
-    "LedgerTable": "kept",
-    "GlueDatabase": "",
-    "TransferAcceleration": "true",
-    "IcebergInGlue": "true",
-    "TableBucketArn": "arn:aws:s3tables:us-east-1:123456789012:bucket/tables",
-    "KmsKeyArn": "arn:aws:kms:us-east-1:123456789012:key/own",
-    "OtherKeyArns": "arn:aws:kms:us-east-1:123456789012:key/other",
-    "SecretArns": "arn:aws:secretsmanager:us-east-1:123456789012:secret:a-AbCdEf",
-    "TopicArns": "arn:aws:sns:us-east-1:123456789012:a,arn:aws:sns:us-east-1:123456789012:b",
-    "EventBusArns": "arn:aws:events:us-east-1:123456789012:event-bus/default",
-    "ExtraPolicyArn": "arn:aws:iam::123456789012:policy/extra",
-    "SubnetIds": "subnet-0a,subnet-0b",
-    "SecurityGroupIds": "sg-0a",
-    "ReserveConcurrency": "true",
-    "BatchingWindowSeconds": "0",
-    "RequesterPays": "true",
-    "S3Encryption": "aws:kms",
-    "UseFipsEndpoints": "true",
-}
 
 # The parameters that give the code something more to call.
 DESTINATIONS = {name: EVERYTHING[name] for name in ("SecretArns", "TopicArns", "EventBusArns")}
-
-_PSEUDO_PARAMETERS = {
-    "AWS::AccountId": "123456789012",
-    "AWS::Partition": "aws",
-    "AWS::Region": "us-east-1",
-    "AWS::StackName": "stack",
-    "AWS::NoValue": None,
-}
-
-
-def _long_form(loader: Any, tag: str, node: Any) -> Any:
-    read = {"scalar": loader.construct_scalar, "sequence": loader.construct_sequence}[node.id]
-    return {f"!{tag}": read(node)}
-
-
-@cache
-def template() -> Any:
-    """The template as written, with `!Ref X` as `{"!Ref": "X"}`."""
-    loader: Any = type("Loader", (yaml.SafeLoader,), {})
-    loader.add_multi_constructor("!", _long_form)
-    return yaml.load((INFRA / "template.yaml").read_text("utf-8"), loader)
-
-
-class Stack:
-    """The template under some parameters. A resource reads `<Name>`, or `<Name.Attribute>`."""
-
-    def __init__(self, **parameters: str) -> None:
-        declared = template()["Parameters"]
-        for name, value in parameters.items():
-            assert re.fullmatch(declared[name].get("AllowedPattern", ".*"), value), name
-        defaults = {name: parameter["Default"] for name, parameter in declared.items()}
-        self._values = _PSEUDO_PARAMETERS | defaults | parameters
-        self._present = self._section("Resources")
-        self.resources: Any = self.resolve(self._present)
-        self.outputs = {k: self.resolve(v["Value"]) for k, v in self._section("Outputs").items()}
-
-    def __getitem__(self, name: str) -> Any:
-        return self.resources[name]["Properties"]
-
-    def of_type(self, *types: str) -> dict[str, Any]:
-        return {name: found for name, found in self.resources.items() if found["Type"] in types}
-
-    def holds(self, condition: str) -> bool:
-        return bool(self.resolve(template()["Conditions"][condition]))
-
-    def function(self, name: str) -> Any:
-        return self.resolve(template()["Globals"]["Function"]) | self[f"{name.title()}Function"]
-
-    def variables(self, function: str) -> dict[str, str]:
-        """Without the empty ones, which count as unset."""
-        return {k: v for k, v in self.function(function)["Environment"]["Variables"].items() if v}
-
-    def grants(self, function: str, *, by_lambda: bool = False) -> dict[str, set[str]]:
-        """Resources by action: for the function's code, or for Lambda on its behalf."""
-        role = self[self.function(function)["Role"].removeprefix("<").removesuffix(".Arn>")]
-        managed = [self[arn.strip("<>")] for arn in role["ManagedPolicyArns"] if arn[0] == "<"]
-        grants: dict[str, set[str]] = {}
-        for policy in managed + role["Policies"]:
-            for statement in policy["PolicyDocument"]["Statement"]:
-                assert statement["Effect"] == "Allow"
-                if statement["Sid"].startswith("Lambda") == by_lambda:
-                    for action in _listed(statement["Action"]):
-                        grants.setdefault(action, set()).update(_listed(statement["Resource"]))
-        return grants
-
-    def resolve(self, node: Any) -> Any:
-        if isinstance(node, list):
-            return [value for value in map(self.resolve, node) if value is not None]
-        if not isinstance(node, dict):
-            return node
-        match list(node.items()):
-            case [("!If", [condition, then, otherwise])]:
-                return self.resolve(then if self.holds(condition) else otherwise)
-            case [(tag, argument)] if tag.startswith("!"):
-                return self._call(tag, self.resolve(argument))
-        resolved = {key: self.resolve(value) for key, value in node.items()}
-        return {key: value for key, value in resolved.items() if value is not None}
-
-    def _call(self, tag: str, argument: Any) -> Any:
-        match tag, argument:
-            case "!Ref" | "!GetAtt", name:
-                return self._look_up(name)
-            case "!Sub", str():
-                return self._call(tag, [argument, {}])
-            case "!Sub", [text, own]:
-                return re.sub(
-                    r"\$\{(.+?)\}",
-                    lambda m: own[m[1]] if m[1] in own else self._look_up(m[1]),
-                    text,
-                )
-            case "!Split", [separator, text]:
-                return text.split(separator)
-            case "!Join", [separator, parts]:
-                return separator.join(parts)
-            case "!Condition", name:
-                return self.holds(name)
-            case "!Equals", [left, right]:
-                return left == right
-            case "!Not", [value]:
-                return not value
-            case "!And", values:
-                return all(values)
-            case "!Or", values:
-                return any(values)
-        raise NotImplementedError(tag)
-
-    def _look_up(self, name: str) -> Any:
-        if name in self._values:
-            return self._values[name]
-        assert name.partition(".")[0] in self._present, f"{name} is not in this stack"
-        return f"<{name}>"
-
-    def _section(self, name: str) -> dict[str, Any]:
-        entries = template()[name].items()
-        return {k: v for k, v in entries if "Condition" not in v or self.holds(v["Condition"])}
-
-
-def _listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
 
 
 def allowed_actions(function: str) -> set[str]:
@@ -478,17 +329,6 @@ def test_every_arn_follows_the_partition() -> None:
     assert set(re.findall(r"\barn:(\$\{.*?\}|[^:]*)", text)) == {"${AWS::Partition}"}
 
 
-def _s3_needs(call: Call) -> list[tuple[str, str]]:
-    """Each action that the call needs, with the bucket or object that it needs it on."""
-    path, headers = call.path.strip("/"), call.request.headers
-    if call.action == "s3:DeleteObject":
-        keys = re.findall("<Key>(.*?)</Key>", call.request.body.decode())
-        return [(call.action, f"{path}/{key}") for key in keys]
-    if source := headers.get("x-amz-copy-source"):
-        return [(call.action, path), ("s3:GetObject", unquote(source))]
-    return [(call.action, path)]
-
-
 @pytest.mark.parametrize("table_format", ["delta", "parquet"])
 def test_each_role_allows_what_its_function_really_calls(
     aws_job: Job,
@@ -540,7 +380,7 @@ def test_each_role_allows_what_its_function_really_calls(
     for function in FUNCTIONS:
         grants = stack.grants(function)
         calls = (c for c in deployment.calls if (c.caller, c.service) == (function, "s3"))
-        for action, place in (need for call in calls for need in _s3_needs(call)):
+        for action, place in (need for call in calls for need in s3_needs(call)):
             assert any(fnmatchcase(f"arn:aws:s3:::{place}", arn) for arn in grants[action]), place
     assert any("uploadId" in call.query for call in deployment.calls)
     unused = allowed_actions("ingest") - {call.action for call in deployment.calls}
