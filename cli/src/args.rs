@@ -252,13 +252,41 @@ pub(crate) enum Command {
         #[command(flatten)]
         consent: Consent,
     },
-    /// Print a job's columns, or change the type of one
+    /// Print a job's columns, or retype, rename and drop some in one commit
     Schema {
         #[command(flatten)]
         job: Job,
-        /// Change a type, bring rescued values back, and retry the files that were held for it
-        #[arg(long, value_name = "COLUMN=TYPE")]
-        retype: Option<String>,
+        #[command(flatten)]
+        changes: ColumnChanges,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Rewrite the table to the config's `partition_by`
+    Repartition {
+        #[command(flatten)]
+        job: Job,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Read loaded files again under today's options, and replace their rows in one commit
+    Reload(Reload),
+    /// Remove rows from a table, its history and its followers, and keep them out
+    Erase {
+        /// The job
+        job: String,
+        /// A row goes if it has any one of these, exactly as it is written
+        #[arg(required = true, value_name = "COLUMN=VALUE")]
+        values: Vec<String>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Rebuild a lost or outdated ledger from the table and its work folder
+    Recover {
+        #[command(flatten)]
+        job: Job,
+        /// Go ahead although the work folder has lost manifests, so that some files count as new
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         consent: Consent,
     },
@@ -371,6 +399,42 @@ pub(crate) struct Rewind {
     /// Also take out adopted rows
     #[arg(long)]
     pub(crate) include_adopted: bool,
+    #[command(flatten)]
+    pub(crate) consent: Consent,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub(crate) struct ColumnChanges {
+    /// Change a type, bring rescued values back, and retry the files that were held for it. A nested field is written as items[].price
+    #[arg(long, value_name = "COLUMN=TYPE")]
+    pub(crate) retype: Vec<String>,
+    /// Change a name. Later files may use the old one or the new
+    #[arg(long, value_name = "COLUMN=NAME")]
+    pub(crate) rename: Vec<String>,
+    /// Take a column out of the table, and out of later files
+    #[arg(long, value_name = "COLUMN")]
+    pub(crate) drop: Vec<String>,
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Reload {
+    #[command(flatten)]
+    pub(crate) job: Job,
+    /// The files. Default: all that are loaded
+    pub(crate) keys: Vec<String>,
+    /// Only files whose path below the source starts with this
+    #[arg(long, default_value = "", hide_default_value = true)]
+    pub(crate) prefix: String,
+    /// Only files that were loaded at or after this time
+    #[arg(long, value_name = "TIME")]
+    pub(crate) since: Option<Instant>,
+    /// Only files that were loaded at or before this time
+    #[arg(long, value_name = "TIME")]
+    pub(crate) until: Option<Instant>,
+    /// Only files that were loaded under other options than today's
+    #[arg(long)]
+    pub(crate) outdated: bool,
     #[command(flatten)]
     pub(crate) consent: Consent,
 }

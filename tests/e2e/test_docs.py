@@ -124,6 +124,10 @@ def test_every_field_of_the_other_commands_is_listed(sandbox: Sandbox) -> None:
         "adopt": "--dry-run --source in --target old",
         "rewind": "--to 2020-01-01 --dry-run",
         "reset": "--dry-run",
+        "repartition": "--dry-run",
+        "reload": "--dry-run",
+        "erase": "in id=1 --dry-run",
+        "recover": "--dry-run",
     }
     table = doc("cli.md").partition("## The JSON of other commands")[2].partition("## ")[0]
     rows = re.findall(r"^\| (`.+?) \| (.+) \|$", table, re.MULTILINE)

@@ -25,7 +25,7 @@ const LAYERS: &[&[&str]] = &[
     &["scheduler"],
     &["inspect"],
     &["job"],
-    &["query"],
+    &["query", "erase"],
 ];
 
 /// Every path that a file imports or spells out, by segments.

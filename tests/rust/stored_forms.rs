@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, fs, time::Duration};
 
-use lakemark_core::{Deadline, Request, Work, ports::Tuning};
+use lakemark_core::{ColumnChange, Deadline, Request, Type, Work, ports::Tuning};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -27,7 +27,7 @@ async fn use_the_rest(world: &World) {
         job.tick(&deadline).await.unwrap();
         job.deliver_notifications().await.unwrap();
     }
-    job.retype("n", "string", false, &deadline).await.unwrap();
+    job.alter(&[ColumnChange::retype("n", Type::String)], false, &deadline).await.unwrap();
 }
 
 /// A run in several steps keeps what each has done, here a hold.

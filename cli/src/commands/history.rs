@@ -122,7 +122,10 @@ fn status_notes(statuses: &[Status], queue: Option<&Depths>) -> Vec<String> {
         let dead_letters = count(queue.dead_letters.unwrap_or(0), "dead letter");
         format!("queue: {}, {dead_letters}", count(queue.messages, "message"))
     });
-    errors.chain(rules).chain(held).chain(depths).collect()
+    let outdated = statuses.iter().filter(|status| status.outdated_rows > 0).map(|status| {
+ format!("{0}: {1} loaded under other options than today's; `lakemark reload {0} --outdated` reads them again", status.job, count(status.outdated_rows, "row"))
+});
+    errors.chain(rules).chain(outdated).chain(held).chain(depths).collect()
 }
 
 /// Says how to see the held files that `status` leaves out, if there are any.

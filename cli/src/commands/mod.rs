@@ -1,5 +1,7 @@
 //! The commands. Each calls the core and renders what comes back, and says whether all was well.
 
+mod change;
+mod consent;
 mod doctor;
 mod family;
 mod history;
@@ -50,12 +52,29 @@ pub(crate) async fn dispatch(command: Command, context: &Context) -> Result<bool
             let verify = async |job: &Job| look::verify(context, job, compare).await;
             named(job).await?.each(Reach::InSource, verify).await
         }
-        Command::Schema { job, retype: Some(change), consent } => {
-            let retype =
-                async |job: &Job, consent| repair::retype(context, job, &change, consent).await;
-            named(job).await?.each_with(Reach::Known, consent, retype).await
+        Command::Schema { job, changes, consent } if changes != args::ColumnChanges::default() => {
+            let changes = change::parse_changes(&changes)?;
+            let alter =
+                async |job: &Job, consent| change::alter(context, job, &changes, consent).await;
+            let subject = named(job).await?;
+            change::warn_of_readers(&subject, &changes);
+            subject.each_with(Reach::Known, consent, alter).await
         }
-        Command::Schema { job, retype: None, .. } => {
+        Command::Repartition { job, consent } => {
+            let repartition =
+                async |job: &Job, consent| change::repartition(context, job, consent).await;
+            named(job).await?.each_with(Reach::Known, consent, repartition).await
+        }
+        Command::Recover { job, force, consent } => {
+            let recover =
+                async |job: &Job, consent| change::recover(context, job, force, consent).await;
+            named(job).await?.each_with(Reach::InSource, consent, recover).await
+        }
+        Command::Reload(args) => change::reload(context, args).await,
+        Command::Erase { job, values, consent } => {
+            change::erase(&Subject::named(context, Some(job)).await?, &values, consent).await
+        }
+        Command::Schema { job, .. } => {
             named(job).await?.each(Reach::Known, async |job| look::schema(context, job).await).await
         }
         Command::Compact { job, dry_run } => {

@@ -2,13 +2,12 @@
 
 use lakemark_core::{
     Adopted, Comparison, Deadline, DifferingRange, Error, FileRows, Job, Marked, Repaired, Result,
-    Retyped, RewindRequest, RewindTo, Rewinding, Run, SkipRequest, ports::Time,
+    RewindRequest, RewindTo, Rewinding, SkipRequest, ports::Time,
 };
-use serde::Serialize;
 
 use super::{
+    consent::{Answer, Tense, with_consent},
     family::{Reach, Subject},
-    run::{run_here, verdict},
     well,
 };
 use crate::{
@@ -16,56 +15,6 @@ use crate::{
     context::Context,
     terminal::{bytes, count, lines, with_progress},
 };
-
-/// Whether an outcome has come about, or is only what a dry run foresees.
-#[derive(Clone, Copy)]
-enum Tense {
-    Done,
-    Would,
-}
-
-impl Tense {
-    fn of(dry_run: bool) -> Self {
-        if dry_run { Self::Would } else { Self::Done }
-    }
-
-    fn verb(self, past: &str, plain: &str) -> String {
-        match self {
-            Self::Done => past.to_owned(),
-            Self::Would => format!("would {plain}"),
-        }
-    }
-}
-
-#[derive(Serialize)]
-struct Answer<T> {
-    dry_run: bool,
-    #[serde(flatten)]
-    outcome: T,
-}
-
-impl<T> Answer<T> {
-    fn words(&self, describe: impl Fn(&T, Tense) -> String) -> String {
-        describe(&self.outcome, Tense::of(self.dry_run))
-    }
-}
-
-/// Tries `act` dry, asks, and does it. The first argument of `act` is whether it is a dry run.
-async fn with_consent<T>(
-    context: &Context,
-    consent: Consent,
-    act: impl AsyncFn(bool, &Deadline) -> Result<T>,
-    describe: impl Fn(&T, Tense) -> String,
-) -> Result<Answer<T>> {
-    if consent.dry_run || !consent.yes {
-        let outcome = act(true, &Deadline::new(None)).await?;
-        if consent.dry_run {
-            return Ok(Answer { dry_run: true, outcome });
-        }
-        context.confirm(&format!("This {}", describe(&outcome, Tense::Would)))?;
-    }
-    Ok(Answer { dry_run: false, outcome: act(false, context.start_writing()).await? })
-}
 
 pub(super) async fn compact(context: &Context, job: &Job, dry_run: bool) -> Result<bool> {
     let done = with_progress(job.progress(), job.compact(dry_run, context.start_writing())).await?;
@@ -261,56 +210,4 @@ pub(super) async fn mend(context: &Context, job: &Job, consent: Consent) -> Resu
     };
     let answer = with_consent(context, consent, act, describe).await?;
     well(context.answer_about(job, &answer, |answer| answer.words(describe)))
-}
-
-pub(super) async fn retype(
-    context: &Context,
-    job: &Job,
-    change: &str,
-    consent: Consent,
-) -> Result<bool> {
-    let (column, ty) = change
-        .rsplit_once('=')
-        .ok_or_else(|| Error::config("write --retype as COLUMN=TYPE, such as cost=double"))?;
-
-    let act = async |dry_run, deadline: &Deadline| {
-        with_progress(job.progress(), job.retype(column, ty, dry_run, deadline)).await
-    };
-    let answer = with_consent(context, consent, act, describe_retype).await?;
-    let retry =
-        if answer.dry_run { None } else { retry_held(context, job, &answer.outcome.held).await? };
-
-    let words =
-        lines([answer.words(describe_retype)].into_iter().chain(retry.iter().map(Run::summary)));
-    let mut value = serde_json::to_value(&answer).map_err(Error::bug)?;
-    value["retry"] = serde_json::to_value(&retry).map_err(Error::bug)?;
-    context.answer_about(job, &value, |_| words)?;
-    retry.map_or(Ok(true), verdict)
-}
-
-fn describe_retype(done: &Retyped, tense: Tense) -> String {
-    let change = format!(
-        "{} {} from {} to {} in {}",
-        tense.verb("changed", "change"),
-        done.column,
-        done.from,
-        done.to,
-        count(done.rows, "row")
-    );
-    format!(
-        "{change}: {} back from _rescued, {} into it, {} to retry",
-        count(done.restored, "value"),
-        done.rescued,
-        count(done.held.len() as u64, "held file")
-    )
-}
-
-/// Loads the files that were held for a column's old type. `None` if there are none.
-async fn retry_held(context: &Context, job: &Job, held: &[String]) -> Result<Option<Run>> {
-    // Given no keys, `release` would take every held file.
-    if held.is_empty() {
-        return Ok(None);
-    }
-    let Some(request) = job.release(held).await? else { return Ok(None) };
-    run_here(context, job, request).await.map(Some)
 }

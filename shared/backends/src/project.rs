@@ -259,7 +259,7 @@ impl Project {
     /// The job, the family or the member with this name. The error suggests a similar one.
     pub async fn job(&self, name: &str) -> Result<Job> {
         match self.owner(name)? {
-            job if job.name() == name => Ok(job.clone()),
+            job if job.name() == name || !job.settings().is_family() => Ok(job.clone()),
             family => family.member(name).await,
         }
     }

@@ -189,6 +189,20 @@ impl Ledger for SqliteLedger {
         Ok(self.with(Access::Read, read).await?.unwrap_or_default())
     }
 
+    async fn purge(&self) -> Result<()> {
+        let purge = |connection: &mut Connection| {
+            connection.execute_batch("VACUUM")?;
+            connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0))
+        };
+        match self.with(Access::Write, purge).await? {
+            Some(true) => Err(Error::transient(format!(
+                "the ledger {} is being read by another process",
+                self.path.display()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     async fn write(&self, writes: &[Write]) -> Result<Vec<Written>> {
         let writes = writes.to_vec();
         let write = move |connection: &mut Connection| {

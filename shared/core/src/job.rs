@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    Adopted, Compacted, Comparison, Deadline, Error, HeldFile, Marked, Repaired, Request, Result,
-    Retyped, RewindRequest, Rewinding, Run, SkipRequest, SlotReport, Work, Worked,
+    Adopted, Altered, ColumnChange, Compacted, Comparison, Deadline, Error, HeldFile, Marked,
+    Recovered, ReloadRequest, Reloaded, Repaired, Repartitioned, Request, Result, RewindRequest,
+    Rewinding, Run, SkipRequest, SlotReport, Work, Worked,
     commit::Committer,
     config::Settings,
     ingest::{Capture, Load},
@@ -30,7 +31,7 @@ pub struct Job {
     runtime: Runtime,
     ledger: JobLedger,
     outbox: Outbox,
-    maintenance: Maintenance,
+    pub(crate) maintenance: Maintenance,
     scheduler: Scheduler,
     inspector: Inspector,
 }
@@ -90,12 +91,12 @@ impl Job {
         })
     }
 
-    /// Whether `name` is this job's, or would be that of one of its members.
+    /// Whether `name` is or was this job's, or would be that of one of its members.
     pub fn answers_to(&self, name: &str) -> bool {
-        let rest = name.strip_prefix(self.name());
-        rest.is_some_and(|rest| {
-            rest.is_empty() || self.settings.is_family() && rest.starts_with('.')
-        })
+        let mut rests = [self.name(), &self.settings.ledger_name]
+            .into_iter()
+            .filter_map(|own| name.strip_prefix(own));
+        rests.any(|rest| rest.is_empty() || self.settings.is_family() && rest.starts_with('.'))
     }
 
     pub async fn member(&self, name: &str) -> Result<Self> {
@@ -259,14 +260,35 @@ impl Job {
         self.maintenance.repair(force, dry_run, deadline).await
     }
 
-    pub async fn retype(
+    pub async fn alter(
         &self,
-        name: &str,
-        ty: &str,
+        changes: &[ColumnChange],
         dry_run: bool,
         deadline: &Deadline,
-    ) -> Result<Retyped> {
-        self.maintenance.retype(name, ty, dry_run, deadline).await
+    ) -> Result<Altered> {
+        self.maintenance.alter(changes, dry_run, deadline).await
+    }
+
+    pub async fn repartition(&self, dry_run: bool, deadline: &Deadline) -> Result<Repartitioned> {
+        self.maintenance.repartition(dry_run, deadline).await
+    }
+
+    pub async fn reload(
+        &self,
+        request: &ReloadRequest,
+        dry_run: bool,
+        deadline: &Deadline,
+    ) -> Result<Reloaded> {
+        self.maintenance.reload(request, dry_run, deadline).await
+    }
+
+    pub async fn recover(
+        &self,
+        force: bool,
+        dry_run: bool,
+        deadline: &Deadline,
+    ) -> Result<Recovered> {
+        self.maintenance.recover(force, dry_run, deadline).await
     }
 
     pub async fn rewind(&self, request: &RewindRequest, deadline: &Deadline) -> Result<Rewinding> {

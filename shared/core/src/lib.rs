@@ -9,6 +9,7 @@
 
 mod commit;
 pub mod config;
+mod erase;
 mod ingest;
 pub mod inspect;
 mod job;
@@ -27,13 +28,17 @@ mod testing;
 mod write;
 
 pub use arrow;
+pub use erase::{Erased, NotErased, erase};
 pub use ingest::{Comparison, DifferingRange, Failure, FileCounts, RowTotals, SlotReport, Tally};
 pub use job::{Job, Surveyed};
-pub use lakemark_formats::{Field, ReadOptions, Type, render, render::hex, same_name};
+pub use lakemark_formats::{
+    Alteration, ColumnChange, Field, ReadOptions, Type, render, render::hex, same_name,
+};
 pub use ledger::{HeldFile, SchemaChange};
 pub use maintenance::{
-    Adopted, Cleaned, Compacted, FileRows, Marked, Repaired, Retyped, RewindRequest, RewindTo,
-    Rewinding, SkipRequest,
+    Adopted, Altered, ChangedColumn, Cleaned, Compacted, ErasedTable, FileRows, Marked, Recovered,
+    ReloadRequest, Reloaded, Repaired, Repartitioned, RewindRequest, RewindTo, Rewinding,
+    SkipRequest,
 };
 pub use model::{
     Cause, EventKind, HoldCode, Message, Transform,

@@ -8,7 +8,10 @@ use arrow::{
     error::ArrowError,
 };
 
-use crate::{schema::types::list_element, write::conform::map_array};
+use crate::{
+    schema::{path::elements, types::list_element},
+    write::conform::map_array,
+};
 
 type Mapped = Result<ArrayRef, ArrowError>;
 
@@ -30,17 +33,23 @@ pub fn map_leaves(
             }
             Arc::new(StructArray::try_new(new_fields.into(), children, nulls)?)
         }
-        DataType::List(_) => {
-            let list = array.as_list::<i32>();
-            let elements = map_leaves(&format!("{path}[]"), list.values(), map)?;
-            let field = list_element(elements.data_type().clone());
-            Arc::new(ListArray::try_new(field, list.offsets().clone(), elements, nulls)?)
+        _ => match elements(array) {
+            Some((_, values)) => {
+                with_elements(array, map_leaves(&format!("{path}[]"), values, map)?)?
+            }
+            None => map(path, array)?,
+        },
+    })
+}
+
+/// The list or map `array`, with other `values`.
+pub(crate) fn with_elements(array: &ArrayRef, values: ArrayRef) -> Mapped {
+    let nulls = array.nulls().cloned();
+    Ok(match array.as_map_opt() {
+        Some(map) => Arc::new(map_array(map.offsets().clone(), map.keys().clone(), values, nulls)?),
+        None => {
+            let (field, list) = (list_element(values.data_type().clone()), array.as_list::<i32>());
+            Arc::new(ListArray::try_new(field, list.offsets().clone(), values, nulls)?)
         }
-        DataType::Map(..) => {
-            let pairs = array.as_map();
-            let values = map_leaves(&format!("{path}[]"), pairs.values(), map)?;
-            Arc::new(map_array(pairs.offsets().clone(), pairs.keys().clone(), values, nulls)?)
-        }
-        _ => map(path, array)?,
     })
 }

@@ -27,6 +27,7 @@ mod options;
 mod pack;
 mod paths;
 mod reader;
+mod renaming;
 pub mod render;
 mod retype;
 mod schema;
@@ -57,10 +58,13 @@ pub use pack::{Packing, pack, unpack};
 pub use parquet::errors::ParquetError;
 pub use paths::is_at_or_below;
 pub use reader::{Description, Position, Reader, SourceFile};
-pub use retype::{add_rescued, join_rescued, retype};
+pub use renaming::under_current_names;
+pub use retype::{Moved, add_rescued, join_rescued, retype, retype_within};
 pub use schema::{
     BATCH, Field, INGESTED_AT, OWN_COLUMNS, RESCUED, SOURCE_FILE, Schema,
+    alter::{Alteration, Altered, ColumnChange},
     names::{folded, same_name},
+    path::FieldPath,
     shape::Shape,
     stored_fields,
     types::Type,

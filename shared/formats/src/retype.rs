@@ -3,22 +3,26 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{Array, ArrayRef, AsArray, StringBuilder, new_null_array},
-    datatypes::DataType,
+    array::{Array, ArrayRef, AsArray, StringBuilder, StructArray, new_null_array},
+    datatypes::{DataType, Field as ArrowField},
 };
-use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
 use crate::{
-    BadContent, Field, RESCUED, ReadOptions, Schema, Type,
+    BadContent, Field, FieldPath, RESCUED, ReadOptions, Schema, Type,
     decode::Rows,
     json::{self, Flavor},
+    leaves::with_elements,
     render,
-    schema::names::unqualified,
+    schema::{
+        names::unqualified,
+        path::{Step, elements},
+    },
 };
 
 /// One row's `_rescued`.
-type Rescued = Map<String, Value>;
+pub(crate) type Rescued = Map<String, Value>;
 
 /// The column `field` and `_rescued`, made from what they were. Rescued values that fit `field`'s
 /// type come back, and stored values that do not are rescued.
@@ -70,6 +74,115 @@ pub fn retype(
     Ok([retyped, merge_rescued(kept, batch.column_by_name(RESCUED))?])
 }
 
+/// How many values a retype has brought back from `_rescued`, and how many it has put there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moved {
+    /// They are values again.
+    pub restored: u64,
+    /// The new type cannot hold them.
+    pub rescued: u64,
+}
+
+impl Moved {
+    /// Counts those of an array, from what it was and what it is.
+    pub fn count(&mut self, before: Option<&ArrayRef>, after: &ArrayRef) {
+        for index in 0..after.len() {
+            let was_there = before.is_some_and(|before| before.is_valid(index));
+            self.restored += u64::from(after.is_valid(index) && !was_there);
+            self.rescued += u64::from(was_there && after.is_null(index));
+        }
+    }
+}
+
+/// As [`retype`], for the nested values of `column` that `path` leads to.
+pub fn retype_within(
+    (path, ty): (&FieldPath, &Type),
+    [column, rescued]: [&ArrayRef; 2],
+    options: &ReadOptions,
+    moved: &mut Moved,
+) -> Result<[ArrayRef; 2], BadContent> {
+    let kept = rescued.as_string::<i32>().iter().map(parse_rescued).collect::<Result<_, _>>()?;
+    let mut nested = Nested { field: Field::new(STAND_IN, ty.clone()), kept, options, moved };
+    let places: Vec<_> = (0..column.len()).map(|row| Some((row, path.column.clone()))).collect();
+    let column = nested.retype(Some(column), &path.steps, &places)?;
+    Ok([column, merge_rescued(nested.kept, None)?])
+}
+
+/// The name under which nested values are retyped as if they were a column.
+const STAND_IN: &str = "value";
+
+/// A nested value's row, and its key in that row's `_rescued`. `None` if no row has it.
+type Place = Option<(usize, String)>;
+
+struct Nested<'a> {
+    field: Field,
+    /// Each row's `_rescued`.
+    kept: Vec<Rescued>,
+    options: &'a ReadOptions,
+    moved: &'a mut Moved,
+}
+
+impl Nested<'_> {
+    /// `array` is `None` for a field that has had no type.
+    fn retype(
+        &mut self,
+        array: Option<&ArrayRef>,
+        steps: &[Step],
+        places: &[Place],
+    ) -> Result<ArrayRef, BadContent> {
+        let [step, rest @ ..] = steps else { return self.retype_values(array, places) };
+        let Some(array) = array else { return Ok(new_null_array(&DataType::Null, places.len())) };
+        let below = |index: usize, step: &str| {
+            let (row, key) = places[index].as_ref().filter(|_| array.is_valid(index))?;
+            Some((*row, format!("{key}{step}")))
+        };
+        match (step, array.as_struct_opt(), elements(array)) {
+            (Step::Field(name), Some(record), _) => {
+                let places: Vec<_> =
+                    (0..array.len()).map(|at| below(at, &format!(".{name}"))).collect();
+                let child = self.retype(record.column_by_name(name), rest, &places)?;
+                let field = Arc::new(ArrowField::new(name, child.data_type().clone(), true));
+                let members = record.fields().iter().cloned().zip(record.columns().iter().cloned());
+                let members =
+                    members.filter(|(other, _)| other.name() != name).chain([(field, child)]);
+                let (fields, children): (Vec<_>, _) = members.unzip();
+                Ok(Arc::new(StructArray::try_new(fields.into(), children, array.nulls().cloned())?))
+            }
+            (Step::Elements, _, Some((offsets, values))) => {
+                let mut places = vec![None; values.len()];
+                for (index, ends) in offsets.windows(2).enumerate() {
+                    for (position, at) in (ends[0] as usize..ends[1] as usize).enumerate() {
+                        places[at] = below(index, &format!("[{position}]"));
+                    }
+                }
+                Ok(with_elements(array, self.retype(Some(values), rest, &places)?)?)
+            }
+            _ => Ok(array.clone()),
+        }
+    }
+
+    fn retype_values(
+        &mut self,
+        before: Option<&ArrayRef>,
+        places: &[Place],
+    ) -> Result<ArrayRef, BadContent> {
+        let take = |place: &Place| {
+            let text = place.as_ref().and_then(|(row, key)| self.kept[*row].shift_remove(key));
+            Rescued::from_iter(text.map(|text| (STAND_IN.to_owned(), text)))
+        };
+        let rescued = merge_rescued(places.iter().map(take).collect(), None)?;
+        let [after, rescued] = retype(&self.field, before, &rescued, self.options)?;
+        for (place, text) in places.iter().zip(rescued.as_string::<i32>()) {
+            let Some((row, key)) = place else { continue };
+            for (own, value) in parse_rescued(text)? {
+                self.kept[*row].insert(own.replacen(STAND_IN, key, 1), value);
+            }
+        }
+        self.moved.count(before, &after);
+        Ok(after)
+    }
+}
+
 /// `rescued`, which may be absent, with each of `values` that is not null under the key `column`.
 pub fn add_rescued(
     rescued: Option<&ArrayRef>,
@@ -90,7 +203,7 @@ pub fn join_rescued(first: &ArrayRef, second: &ArrayRef) -> Result<ArrayRef, Bad
 }
 
 /// Null is an empty object.
-fn parse_rescued(text: Option<&str>) -> Result<Rescued, BadContent> {
+pub(crate) fn parse_rescued(text: Option<&str>) -> Result<Rescued, BadContent> {
     let Some(text) = text else { return Ok(Rescued::new()) };
     serde_json::from_str(text).map_err(|cause| BadContent::corrupt(RESCUED, cause))
 }

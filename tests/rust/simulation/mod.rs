@@ -1,11 +1,13 @@
 //! The real protocol code, with workers that race, stall, die and disagree on the time, over calls
 //! that fail in every way. Some seeds add another engine, a job downstream, or damage to the log.
+//! Others add an operator.
 //!
 //! `LAKEMARK_TEST_SEEDS=1000..50000` runs other seeds, and `LAKEMARK_TEST_SEEDS=7..8` repeats one.
 
 mod damage;
 mod engine;
 mod iceberg_engine;
+mod operator;
 mod scenario;
 mod worker;
 
@@ -13,6 +15,7 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use futures::future::{OptionFuture, try_join_all};
 use lakemark_core::{Deadline, Job, Outcome, Request};
+use operator::Operation;
 use scenario::{Home, Scenario};
 use tokio::time::sleep;
 use worker::Role;
@@ -31,31 +34,50 @@ pub(crate) struct Trace {
     operations: BTreeSet<String>,
 }
 
-async fn play(seed: u64, lacks: Option<Guard>, iceberg: Option<Home>) -> Result<Trace, String> {
+/// What a test decides, and not its seed.
+#[derive(Clone, Copy, Default)]
+struct Variant {
+    iceberg: Option<Home>,
+    operation: Option<Operation>,
+}
+
+async fn play(seed: u64, lacks: Option<Guard>, variant: Variant) -> Result<Trace, String> {
     let world = World::new(seed);
     world.with(|state| state.lacks = lacks);
-    play_as(&world, iceberg).await
+    play_as(&world, variant).await
 }
 
 pub(crate) async fn play_in(world: &World) -> Result<Trace, String> {
-    play_as(world, None).await
+    play_as(world, Variant::default()).await
 }
 
-async fn play_as(world: &World, iceberg: Option<Home>) -> Result<Trace, String> {
-    let scenario = Scenario::new(world, iceberg);
+async fn play_as(world: &World, Variant { iceberg, operation }: Variant) -> Result<Trace, String> {
+    let scenario = Scenario::new(world, iceberg, operation);
+    let operator = scenario.operator.as_ref();
+    world.with(|state| {
+        state.is_erasing = operator.is_some_and(|it| it.operation == Operation::Erase)
+    });
     let followers = scenario.follower.iter().flat_map(|config| [Role::Follower(config); 2]);
     let roles = std::iter::repeat_n(Role::Loader, scenario.workers).chain(followers);
-    let ((), lived, foreign, _) = futures::join!(
+    let ((), lived, foreign, _, operated) = futures::join!(
         scenario.fill_source(world),
         try_join_all(roles.map(|role| worker::live(world, &scenario, role))),
         OptionFuture::from(scenario.has_other_engine.then(|| engine::live(world, iceberg))),
         OptionFuture::from(scenario.has_damage.then(|| damage::live(world))),
+        OptionFuture::from(operator.map(|operator| operator::live(world, &scenario, operator))),
     );
-    lived?;
+    lived.and(operated.transpose())?;
+    if let Some(operator) = operator {
+        operator.finish(world, &scenario).await?;
+    }
 
     let start = |config: &str| world.link().job_of(config, scenario.tuning, false);
-    let job = start(&scenario.config);
+    let job = start(&scenario.current_config());
     come_to_rest(&job).await?;
+    if let Some(operator) = operator {
+        operator.check(world, &scenario, &job).await?;
+        come_to_rest(&job).await?;
+    }
     if let Some(config) = &scenario.follower {
         come_to_rest(&start(config)).await.map_err(|fault| format!("downstream: {fault}"))?;
     }
@@ -174,14 +196,14 @@ fn check_files(
 }
 
 fn outcome(seed: u64, lacks: Option<Guard>) -> Result<Trace, String> {
-    outcome_as(seed, lacks, None)
+    outcome_as(seed, lacks, Variant::default())
 }
 
-fn outcome_as(seed: u64, lacks: Option<Guard>, iceberg: Option<Home>) -> Result<Trace, String> {
+fn outcome_as(seed: u64, lacks: Option<Guard>, variant: Variant) -> Result<Trace, String> {
     // A world that lacks a guard may also never end.
     let played = std::panic::catch_unwind(|| {
         simulate(async || {
-            tokio::time::timeout(CALM * 30, play(seed, lacks, iceberg))
+            tokio::time::timeout(CALM * 30, play(seed, lacks, variant))
                 .await
                 .unwrap_or_else(|_| Err("it hung".to_owned()))
         })
@@ -207,7 +229,7 @@ fn seeds() -> Range<u64> {
 }
 
 /// Plays one seed in `step` on every core, and returns the kinds of commit that there were.
-fn play_seeds(step: usize, home_of: fn(u64) -> Option<Home>) -> BTreeSet<String> {
+fn play_seeds(step: usize, variant_of: fn(u64) -> Variant) -> BTreeSet<String> {
     let threads = std::thread::available_parallelism().unwrap().get();
     let share = |first| {
         seeds()
@@ -215,7 +237,7 @@ fn play_seeds(step: usize, home_of: fn(u64) -> Option<Home>) -> BTreeSet<String>
             .skip(first)
             .step_by(threads)
             .map(|seed| {
-                outcome_as(seed, None, home_of(seed))
+                outcome_as(seed, None, variant_of(seed))
                     .map(|trace| trace.operations)
                     .map_err(|fault| format!("seed {seed}: {fault}"))
             })
@@ -234,23 +256,39 @@ fn play_seeds(step: usize, home_of: fn(u64) -> Option<Home>) -> BTreeSet<String>
     outcomes.into_iter().flatten().flatten().collect()
 }
 
+fn in_iceberg(home: Home) -> Variant {
+    Variant { iceberg: Some(home), operation: None }
+}
+
+#[test]
+fn the_same_holds_while_an_operator_changes_the_table_or_recovers_its_ledger() {
+    use Operation::{Alter, Erase, Recover, Reload, Repartition};
+    let variant_of = |seed: u64| Variant {
+        iceberg: [None, None, None, Some(Home::Folder), Some(Home::Catalog)][seed as usize % 5],
+        operation: Some(
+            [Recover, Alter, Erase, Recover, Repartition, Reload, Recover][seed as usize % 7],
+        ),
+    };
+    play_seeds(if seeds() == SEEDS { 3 } else { 1 }, variant_of);
+}
+
 #[test]
 fn the_same_holds_for_iceberg_in_a_folder_and_in_a_catalog() {
     let home_of =
-        |seed: u64| Some(if seed.is_multiple_of(2) { Home::Folder } else { Home::Catalog });
+        |seed: u64| in_iceberg(if seed.is_multiple_of(2) { Home::Folder } else { Home::Catalog });
     let operations = play_seeds(if seeds() == SEEDS { 3 } else { 1 }, home_of);
     if seeds() == SEEDS {
         let kinds = ["append", "delete", "foreign delete", "overwrite", "replace"];
         assert_eq!(operations, kinds.map(|kind| format!("Iceberg {kind}")).into());
     }
     let is_noticed =
-        |seed| outcome_as(seed, Some(Guard::CatalogCondition), Some(Home::Catalog)).is_err();
+        |seed| outcome_as(seed, Some(Guard::CatalogCondition), in_iceberg(Home::Catalog)).is_err();
     assert!(SEEDS.into_iter().any(is_noticed), "no seed fails without the catalog's condition");
 }
 
 #[test]
 fn every_row_ends_up_once_and_is_never_there_twice() {
-    let operations = play_seeds(1, |_| None);
+    let operations = play_seeds(1, |_| Variant::default());
     if seeds() == SEEDS {
         let own = ["CHANGE COLUMN", "DELETE", "OPTIMIZE", "WRITE"];
         let foreign =

@@ -1,16 +1,20 @@
 //! What a seed decides: the job, its files, and so the rows that the table must have.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use fastrand::Rng;
 use lakemark_core::ports::Tuning;
-use tokio::time::sleep;
+use tokio::{sync::Notify, time::sleep};
 
+use super::operator::{Operation, Operator};
 use crate::world::{DOWNSTREAM, Row, SOURCE, TARGET, World};
 
 pub(super) const LEASE: Duration = Duration::from_secs(2);
 /// Files arrive during this time.
 pub(super) const ARRIVALS: Duration = Duration::from_secs(12);
+
+/// The id of a row that every file has if it is to be erased. Its key is no other row's.
+pub(super) const ERASED: Row = 7_777_777_777_777_778;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Mode {
@@ -49,6 +53,7 @@ pub(super) struct Scenario {
     pub(super) follower: Option<String>,
     pub(super) has_other_engine: bool,
     pub(super) has_damage: bool,
+    pub(super) operator: Option<Operator>,
     pub(super) tuning: Tuning,
     pub(super) workers: usize,
     /// In the order of their arrival.
@@ -176,7 +181,7 @@ fn draw_version(rng: &mut Rng, mode: Mode, path: String, number: i64, file: i64)
 }
 
 impl Scenario {
-    pub(super) fn new(world: &World, iceberg: Option<Home>) -> Self {
+    pub(super) fn new(world: &World, iceberg: Option<Home>, operation: Option<Operation>) -> Self {
         let mut rng = world.with(|state| state.rng.fork());
         let mode = rng
             .choice([
@@ -191,6 +196,7 @@ impl Scenario {
                 Mode::Database,
             ])
             .unwrap();
+        let mode = if operation.is_none_or(|it| it.suits(mode)) { mode } else { Mode::Upsert };
         let is_plain = rng.u8(..3) == 0 && iceberg.is_none();
         let mut scenario = Self {
             mode,
@@ -199,10 +205,23 @@ impl Scenario {
             follower: (!is_plain && rng.u8(..5) == 0).then(|| follower_config(&mut rng)),
             has_other_engine: !is_plain && rng.u8(..3) == 0,
             has_damage: rng.u8(..4) == 0,
+            operator: operation.map(|operation| Operator {
+                operation,
+                done_at: Cell::default(),
+                restarts_workers: Notify::new(),
+            }),
             tuning: draw_tuning(&mut rng),
             workers: rng.usize(2..5),
             versions: draw_versions(&mut rng, mode),
         };
+        // The other engine knows only the first partitions.
+        scenario.has_other_engine &= operation != Some(Operation::Repartition);
+        for version in scenario.versions.iter_mut().filter(|_| operation == Some(Operation::Erase))
+        {
+            let (header, rows) = version.text.split_once('\n').unwrap();
+            let first = rows.lines().next().unwrap().splitn(3, ',').last().unwrap();
+            version.text = format!("{header}\n{ERASED},78,{first}\n{rows}");
+        }
         if iceberg.is_some() {
             scenario.config += "\ntable_format = \"iceberg\"";
         }
@@ -212,6 +231,22 @@ impl Scenario {
             scenario.follower = scenario.follower.map(|config| config.replace(TARGET, "glue:db.t"));
         }
         scenario
+    }
+
+    /// The config with which the operator makes `operation`.
+    pub(super) fn config_after(&self, operation: Operation) -> String {
+        match operation {
+            Operation::Repartition => {
+                self.config.replace("partition_by = [\"file\"]", "") + "\npartition_by = [\"key\"]"
+            }
+            _ => self.config.clone(),
+        }
+    }
+
+    /// The config of a worker that starts now.
+    pub(super) fn current_config(&self) -> String {
+        let done = self.operator.as_ref().filter(|operator| operator.done_at.get().is_some());
+        done.map_or(self.config.clone(), |operator| self.config_after(operator.operation))
     }
 
     pub(super) fn target(&self) -> String {
@@ -271,7 +306,9 @@ impl Scenario {
     /// `history` has the table's sorted rows as of each commit, and `unloaded` the paths of the
     /// files that the ledger says are.
     pub(super) fn check(&self, history: &[Vec<Row>], unloaded: &[&str]) -> Result<(), String> {
-        let loaded = |rows: &Vec<Row>| rows.iter().copied().filter(|row| *row >= 0).collect();
+        let loaded = |rows: &Vec<Row>| {
+            rows.iter().copied().filter(|row| (0..ERASED).contains(row)).collect()
+        };
         let history: Vec<Vec<_>> = history.iter().map(loaded).collect();
         for (commit, rows) in history.iter().enumerate() {
             self.check_instant(rows)

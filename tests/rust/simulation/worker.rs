@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use chrono::TimeDelta;
 use lakemark_core::{
-    Deadline, Error, ErrorKind, Job, Request, Result, RewindRequest, RewindTo, Work,
-    inspect::Difference,
+    ColumnChange, Deadline, Error, ErrorKind, Job, Request, Result, RewindRequest, RewindTo, Type,
+    Work, inspect::Difference,
 };
 use tokio::time::{sleep, timeout};
 
@@ -30,11 +30,12 @@ pub(crate) fn is_retryable(error: &Error) -> bool {
 }
 
 /// Whether a job may rightly answer with `error`.
-fn is_expected(error: &Error, scenario: &Scenario, role: Role) -> bool {
+pub(super) fn is_expected(error: &Error, scenario: &Scenario, role: Role) -> bool {
     let says = |words: &str| error.to_string().contains(words);
     is_retryable(error)
         || TOO_EARLY.into_iter().any(says)
-        || (scenario.has_damage && says(" is damaged"))
+        || scenario.operator.as_ref().is_some_and(|it| it.operation.explains(error))
+|| (scenario.has_damage && says(" is damaged"))
         // The upstream table keeps its removed files for only a second.
         || (role != Role::Loader && error.is(ErrorKind::Missing) && says(TARGET))
 }
@@ -51,7 +52,7 @@ pub(super) async fn live(world: &World, scenario: &Scenario, role: Role<'_>) -> 
     let start = |has_queue| {
         let link = Link { faults, skew, ..world.link() };
         match role {
-            Role::Loader => link.job_of(&scenario.config, scenario.tuning, has_queue),
+            Role::Loader => link.job_of(&scenario.current_config(), scenario.tuning, has_queue),
             Role::Follower(config) => link.job_of(config, scenario.tuning, false),
         }
     };
@@ -70,10 +71,20 @@ pub(super) async fn live(world: &World, scenario: &Scenario, role: Role<'_>) -> 
                 Role::Follower(_) => follow(&job, &deadline, choices).await,
             }
         };
-        match timeout(lifetime, work).await {
-            Err(_) => job = start(rng.bool()),
+        let restart = async {
+            match &scenario.operator {
+                Some(operator) => operator.restarts_workers.notified().await,
+                None => std::future::pending().await,
+            }
+        };
+        let outcome = tokio::select! { biased; () = restart => Err(()), outcome = timeout(lifetime, work) => outcome.map_err(drop), };
+        match outcome {
+            Err(()) => job = start(rng.bool()),
             Ok(Err(error)) if !is_expected(&error, scenario, role) => {
                 return Err(format!("{:?}: {error}", error.kind()));
+            }
+            Ok(Err(error)) if error.is(ErrorKind::Config) && scenario.operator.is_some() => {
+                job = start(rng.bool())
             }
             Ok(_) => {}
         }
@@ -129,10 +140,10 @@ async fn act(
         8..=10 => job.run(Request::default(), deadline).await.map(drop),
         11..=13 => drive(job, job.tick(deadline).await?.next, deadline).await,
         14..=16 => job.compact(false, deadline).await.map(drop),
-        17 => job
-            .retype("cost", rng.choice(["double", "string", "long"]).unwrap(), false, deadline)
-            .await
-            .map(drop),
+        17 => {
+            let ty = rng.choice([Type::Double, Type::String, Type::Long]).unwrap();
+            job.alter(&[ColumnChange::retype("cost", ty)], false, deadline).await.map(drop)
+        }
         18 => job.rewind(&draw_rewind(&mut rng, scenario, job), deadline).await.map(drop),
         19 if scenario.may_unload() => {
             job.unload(rng.choice(scenario.data_paths()).unwrap(), false, deadline).await.map(drop)
@@ -171,7 +182,8 @@ async fn verify(job: &Job, deadline: &Deadline) -> Result<()> {
     let found = job.verify(false, deadline).await?;
     // A late copy into a plain folder stays until the next clean-up.
     let wrong = found.differences.iter().find(|difference| {
-        !["held", "not_loaded", "unexpected_data_file"].contains(&difference.kind)
+        !["held", "not_loaded", "unexpected_data_file", "unfinished_erasure"]
+            .contains(&difference.kind)
             && !is_foreign(difference)
     });
     wrong.map_or(Ok(()), |difference| Err(Error::bug(format_args!("verify found {difference:?}"))))

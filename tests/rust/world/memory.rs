@@ -44,6 +44,8 @@ pub(crate) struct State {
     /// The pause with which the next notification is refused.
     pub(crate) receiver_asks_for: Option<Duration>,
     pub(crate) lacks: Option<Guard>,
+    /// An erasure deletes the log's recent entries, and other engines' dead files.
+    pub(crate) is_erasing: bool,
     /// As DynamoDB would count them.
     pub(crate) ledger_requests: usize,
     pub(crate) store_requests: usize,
@@ -68,6 +70,7 @@ impl State {
             delivered,
             receiver_asks_for: None,
             lacks: None,
+            is_erasing: false,
             ledger_requests: 0,
             store_requests: 0,
             forms: None,
@@ -201,7 +204,9 @@ impl State {
         if self.files.remove(location).is_none() {
             return;
         }
-        if location.starts_with(SOURCE) || name(location).starts_with(FOREIGN_FILES) {
+        if location.starts_with(SOURCE)
+            || (name(location).starts_with(FOREIGN_FILES) && !self.is_erasing)
+        {
             self.table.violations.push(format!("{location}, which is not the job's, was deleted"));
         }
         let is_in_target = location.trim_start_matches("s3:/").starts_with(TARGET)

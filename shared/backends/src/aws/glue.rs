@@ -1,6 +1,9 @@
 //! The Glue Data Catalog, written so that Athena can query a table at once.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use lakemark_core::{
     Error, Field, Result, Type,
@@ -16,6 +19,7 @@ const OWNER_PARAMETER: &str = "lakemark.table_id";
 /// Points to an Iceberg table's current metadata file.
 const METADATA_PARAMETER: &str = "metadata_location";
 const PARTITIONS_PER_CALL: usize = 100;
+const DELETES_PER_CALL: usize = 25;
 const HIVE_PARQUET: &str = "org.apache.hadoop.hive.ql.io.parquet";
 /// Glue refuses the whole entry if one column has more.
 const NAME_BYTES: usize = 255;
@@ -191,6 +195,16 @@ impl Glue {
         }
 
         let wanted = definition(table, existing);
+        let keys = |entry: &Value| {
+            let keys = entry["PartitionKeys"].as_array().into_iter().flatten();
+            keys.map(|key| key["Name"].clone()).collect::<Vec<_>>()
+        };
+        let has_same_keys = keys(&wanted) == keys(existing);
+        // Glue takes other keys only for a table that has no partitions.
+        if !has_same_keys || table.drops_other_partitions {
+            self.drop_partitions(table, if has_same_keys { &table.partitions } else { &[] })
+                .await?;
+        }
         let parts = [
             "Columns",
             "Location",
@@ -202,7 +216,7 @@ impl Glue {
             let pointer = format!("/StorageDescriptor/{part}");
             wanted.pointer(&pointer) == existing.pointer(&pointer)
         });
-        if is_current {
+        if is_current && has_same_keys {
             return Ok(());
         }
 
@@ -213,6 +227,29 @@ impl Glue {
             input["VersionId"] = version.clone();
         }
         self.call("UpdateTable", input).await.map(drop).map_err(|fault| fault.about(&subject))
+    }
+
+    /// Drops all but the `kept`.
+    async fn drop_partitions(&self, table: &CatalogTable, kept: &[Partition]) -> Result<()> {
+        let kept: HashSet<_> = kept.iter().map(|partition| json!(partition.values)).collect();
+        let mut input = json!({"DatabaseName": table.database, "TableName": table.name, "ExcludeColumnSchema": true});
+        let mut dropped = Vec::new();
+        loop {
+            let page = self
+                .call("GetPartitions", input.clone())
+                .await
+                .map_err(|fault| fault.about(&subject(table)))?;
+            let values =
+                page["Partitions"].as_array().into_iter().flatten().map(|it| &it["Values"]);
+            dropped.extend(values.filter(|it| !kept.contains(it)).map(|it| json!({"Values": it})));
+            let Some(token) = page["NextToken"].as_str() else { break };
+            input["NextToken"] = token.into();
+        }
+        for some in dropped.chunks(DELETES_PER_CALL) {
+            self.call_in_batch(table, "BatchDeletePartition", "PartitionsToDelete", some.to_vec())
+                .await?;
+        }
+        Ok(())
     }
 
     /// Creates those that are missing, and updates the rest.
@@ -252,7 +289,7 @@ impl Glue {
             let detail = &failure["ErrorDetail"];
             if detail["ErrorCode"] != "AlreadyExistsException" {
                 return Err(Error::transient(format!(
-                    "{subject} did not take a partition: {}",
+                    "{subject} did not change a partition: {}",
                     detail["ErrorMessage"]
                 )));
             }

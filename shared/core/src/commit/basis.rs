@@ -8,6 +8,7 @@ use lakemark_formats::{Field, Schema, same_name};
 use super::{Committer, schema::following};
 use crate::{
     Error, Result,
+    config::Settings,
     ledger::{Head, Manifest, Stored, StoredSchema},
     model::{DatePart, Race, error::shell_word},
     table::Snapshot,
@@ -74,6 +75,7 @@ impl Committer {
 
         let agrees = |known: &StoredSchema, table: &Snapshot| {
             table.id() == head.table_id
+                && table.txn(&head.app_id()) <= head.txn
                 && table.check_writable().is_ok()
                 && following(known, Some(table)).is_ok_and(|schema| schema == known.schema)
         };
@@ -159,11 +161,19 @@ impl Committer {
     }
 
     fn fixed_layout(&self, head: &Head) -> Error {
+        let Settings { name, table_format, .. } = &*self.settings;
+        let remedy = match head.format == *table_format {
+            true => format!(
+                "Set `partition_by` back, or rewrite the table with `lakemark repartition {}`",
+                shell_word(name)
+            ),
+            false => {
+                "The format cannot change, so set it back, or load a new job into a new target"
+                    .to_owned()
+            }
+        };
         Error::config(format!(
-            "job {:?} made its table with table_format = \"{}\" and partition_by = {:?}, \
-             which cannot change. \
-             Set them back, or load a new job into a new target",
-            self.settings.name,
+            "job {name:?} made its table with table_format = \"{}\" and partition_by = {:?}. {remedy}",
             head.format.name(),
             head.partition_by
         ))

@@ -23,7 +23,7 @@ struct Registered {
     txn: u64,
     version: Option<u64>,
     name: String,
-    /// A digest of their names and types.
+    /// A digest of their names and types, and of those that are partitions.
     columns: String,
     #[serde(default)]
     edition: u32,
@@ -42,10 +42,19 @@ impl Registrar {
     /// Follows the commit and is no part of it, so a refusing catalog never holds up a load. Each
     /// tick catches up.
     pub(crate) async fn register_table(&self) -> Result<()> {
+        self.register(false).await
+    }
+
+    /// Tells the catalog of every partition, and has it drop those that the table no longer has.
+    pub(crate) async fn register_anew(&self) -> Result<()> {
+        self.register(true).await
+    }
+
+    async fn register(&self, is_anew: bool) -> Result<()> {
         // An Iceberg table's entry changes with each of its commits.
         let glue_table = self.settings.glue_table.clone().filter(|_| !self.settings.is_iceberg());
         let Some((database, name)) = glue_table else { return Ok(()) };
-        let key = self.ledger.key("job", "catalog");
+        let key = self.ledger.catalog_key();
         let full_name = format!("{database}.{name}");
         let [head, stored] = self.ledger.get_raw([self.ledger.head_key(), key.clone()]).await?;
         let Some(head) = self.ledger.decode_some::<Head>(head)?.map(|head| head.value) else {
@@ -55,7 +64,7 @@ impl Registrar {
         let revision = Stored::revision_of(&stored);
         let known = stored
             .map(|stored| stored.value)
-            .filter(|known| known.name == full_name && known.edition >= EDITION)
+            .filter(|known| !is_anew && known.name == full_name && known.edition >= EDITION)
             .unwrap_or_default();
         if known.txn >= head.txn {
             return Ok(());
@@ -64,7 +73,7 @@ impl Registrar {
         let Some(table) = self.table.latest().await? else { return Ok(()) };
         let columns = table.columns()?;
         let spelt: String = columns.iter().map(|one| format!("{} {};", one.name, one.ty)).collect();
-        let columns_digest = digest(spelt.as_bytes());
+        let columns_digest = digest((spelt + &table.partition_columns().join(",")).as_bytes());
         // Each partition has columns of its own, and Athena refuses one whose types differ.
         let since = known.version.filter(|_| known.columns == columns_digest);
         let entry = CatalogTable {
@@ -76,6 +85,7 @@ impl Registrar {
             columns,
             partition_by: table.partition_columns().to_vec(),
             partitions: self.catalog_partitions(&table, since)?,
+            drops_other_partitions: is_anew,
         };
         // An entry that someone dropped has lost the earlier partitions too.
         if self.catalog.register(&entry).await? == Creation::Created && since.is_some() {

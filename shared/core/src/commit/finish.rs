@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{Committer, schema::following};
 use crate::{
     Error, Result,
-    ledger::{Batch, BatchKind, Head, Manifest, Rewound, State, Stored},
+    ledger::{Batch, BatchKind, Head, Manifest, Rewound, SchemaOf, State, Stored},
     model::{BatchId, Race, Time, error::warn_on_error},
     table::{Edit, Operation, Snapshot, Transaction},
 };
@@ -95,6 +95,7 @@ impl Committer {
     /// Replaces the head that has the plan with `finished`, unless another finisher has.
     async fn close_plan(&self, planned: Stored<Head>, finished: &Head) -> Result<()> {
         let sequence = planned.value.sequence;
+        let repartitions = finished.partition_by != planned.value.partition_by;
         let generations_gained = finished.generation - planned.value.generation;
         let close = |found: Option<&Head>| {
             let found = found.filter(|found| found.sequence == sequence && found.plan.is_some())?;
@@ -102,7 +103,7 @@ impl Committer {
             Some(Head {
                 generation: found.generation + generations_gained,
                 format: found.format,
-                partition_by: found.partition_by.clone(),
+                partition_by: if repartitions { finished } else { found }.partition_by.clone(),
                 ..finished.clone()
             })
         };
@@ -127,9 +128,17 @@ impl Committer {
             self.ledger.change_batches(self.ledger.batches(batches).await?, undo).await?;
             head.generation += 1;
         }
-        if manifest.changes_types() {
+        if manifest.changes_layout() {
             self.ledger.record_retype(head.sequence, manifest, &batch.run).await?;
             head.retyped = head.sequence;
+            head.generation += 1;
+        }
+        if let Some(partitioning) = &manifest.partitioning {
+            head.partition_by.clone_from(&partitioning.columns);
+        }
+        if let Some(erasure) = &manifest.erasure {
+            head.erasures.clone_from(&erasure.file);
+            // A load that began before it does not know what to leave out.
             head.generation += 1;
         }
         if manifest.source_checkpoint.is_some() {
@@ -140,6 +149,11 @@ impl Committer {
         if manifest.files.values().any(|record| record.rows > 0) {
             head.loaded_at = Some(batch.time);
         }
+        let counts_rows = !(head.rows_by_options.is_empty() && batch.options.is_empty());
+        let earlier = manifest.removed_rows.keys().filter(|it| counts_rows && !it.is_empty());
+        let earlier =
+            self.ledger.find_batches(&earlier.map(String::as_str).collect::<Vec<_>>()).await?;
+        head.count_rows(batch, manifest, |id| Some(&earlier.get(id)?.value.options));
         Ok(())
     }
 
@@ -173,13 +187,18 @@ impl Committer {
             let schema =
                 work.iter().fold(schema, |schema, (_, manifest)| manifest.applied_to(schema));
             let edits = edits(work);
+            let partitioning = work.iter().find_map(|(_, manifest)| manifest.partitioning.as_ref());
+            let erasure = work.iter().find_map(|(_, manifest)| manifest.erasure.as_ref());
             let mut transaction = Transaction {
-                job: &self.settings.name,
+                job: &self.settings.ledger_name,
                 table_id: &head.table_id,
-                partition_by: &head.partition_by,
+                partition_by: partitioning.map_or(&head.partition_by, |it| &it.columns),
+                repartition: partitioning.map(|it| &it.hidden[..]),
+                erasure: erasure.map(|it| it.id.as_str()),
                 app_id: head.app_id(),
                 txn: head.txn,
                 outcome_id: is_swap.then(|| head.applied_id()),
+                plan_mark: (head.plan_id(), head.plan_mark()),
                 is_blind_append: !is_swap,
                 now: self.runtime.now(),
                 runtime: &self.runtime,
@@ -188,10 +207,18 @@ impl Committer {
             };
             let can_apply = can_apply && self.table.accepts(table, &transaction);
             if !can_apply {
+                (transaction.repartition, transaction.erasure) = (None, None);
                 transaction.outcome_id = (!is_swap).then(|| head.refused_id());
                 (transaction.is_blind_append, transaction.edits) = (true, &[]);
                 // A table cannot begin without a schema.
                 transaction.schema.take_if(|_| table.is_some());
+            }
+            if let Some((schema, mark)) = &transaction.schema {
+                let grows = table.is_none_or(|table| table.txn(&table.schema_mark_id()) != *mark);
+                let alters = work.iter().any(|(_, manifest)| manifest.changes_layout());
+                if alters || (grows && schema.has_own_names()) {
+                    self.manifests.copy_schema(SchemaOf::Table, head.txn, schema).await?;
+                }
             }
             if self.table.commit(snapshot, &transaction).await? == Race::Won {
                 // After a stall longer than the log's retention, the entry may have been free
@@ -223,7 +250,7 @@ impl Committer {
 
 fn edits<'a>(work: &[(&'a Batch, &'a Manifest)]) -> Vec<Edit<'a>> {
     let edit = |&(batch, manifest): &(&'a Batch, &'a Manifest)| Edit {
-        operation: operation(batch.kind),
+        operation: operation(batch.kind, manifest),
         run: &batch.run,
         adds: &manifest.adds,
         removes: &manifest.removes,
@@ -231,13 +258,15 @@ fn edits<'a>(work: &[(&'a Batch, &'a Manifest)]) -> Vec<Edit<'a>> {
     work.iter().map(edit).collect()
 }
 
-fn operation(kind: BatchKind) -> Operation {
+fn operation(kind: BatchKind, manifest: &Manifest) -> Operation {
     match kind {
+        _ if manifest.erasure.is_some() => Operation::Delete,
+        _ if manifest.partitioning.as_ref().is_some_and(|it| it.keeps_rows) => Operation::Optimize,
         BatchKind::Load | BatchKind::Replay | BatchKind::Skip => Operation::Write,
         BatchKind::Unload | BatchKind::Rewind => Operation::Delete,
         BatchKind::Adopt => Operation::Convert,
         BatchKind::Compact => Operation::Optimize,
-        BatchKind::Retype => Operation::ChangeColumn,
+        BatchKind::Rewrite => Operation::ChangeColumn,
     }
 }
 
@@ -259,11 +288,13 @@ fn allows(
     // A file that another engine appended during a retype has the old type.
     let has_old_type =
         manifest.widened.is_empty() || table.is_changed_by(&manifest.widened).unwrap_or(true);
-    let leaves_old_type =
-        manifest.changes_types() && has_old_type && manifest.removes.len() != table.files().count();
+    let leaves_old_type = manifest.changes_layout()
+        && has_old_type
+        && manifest.removes.len() != table.files().count();
 
     has_right_types
         && !leaves_old_type
-        && manifest.adds.iter().all(|file| table.has_layout_of(file))
+        && (manifest.partitioning.is_some()
+            || manifest.adds.iter().all(|file| table.has_layout_of(file)))
         && manifest.removes.iter().all(|file| may_remove && table.is_live(file))
 }

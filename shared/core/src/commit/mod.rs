@@ -4,6 +4,7 @@
 mod basis;
 mod catalog;
 mod classify;
+mod erasures;
 mod finish;
 mod open;
 mod publish;
@@ -14,13 +15,13 @@ mod target;
 mod tests;
 mod transact;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 pub(crate) use basis::Basis;
 pub(crate) use catalog::Registrar;
 pub(crate) use classify::{BookmarkState, Counted, FileStatus};
 pub(crate) use open::{Claim, Correction, OpenBatch};
-pub(crate) use schema::following;
+
 pub(crate) use transact::{Begin, Prepared};
 
 use crate::{
@@ -29,6 +30,7 @@ use crate::{
     model::Runtime,
     notify::Outbox,
     ports::{FileIo, Notifier, Ports},
+    shape::Erasures,
     table::{self, Table},
 };
 
@@ -42,18 +44,21 @@ pub(crate) struct Committer {
     pub(crate) manifests: Manifests,
     pub(crate) table: Arc<dyn Table>,
     pub(crate) outbox: Outbox,
+    /// With the name of their file.
+    last_erasures: Arc<Mutex<(String, Arc<Erasures>)>>,
 }
 
 impl Committer {
     pub(crate) fn new(settings: Settings, ports: &Ports) -> Self {
         let runtime = Runtime::new(ports.clock.clone(), ports.random.clone());
-        let ledger = JobLedger::new(&settings.name, ports.ledger.clone(), runtime.clone());
+        let ledger = JobLedger::new(&settings.name, ports.ledger.clone(), runtime.clone())
+            .for_job(&settings.name, &settings.ledger_name);
         Self::of_parts(settings, runtime, ports.file_io(), ledger, ports.notifier.clone())
     }
 
     /// The committer of another job in the same ledger and store.
     pub(crate) fn for_job(&self, settings: Settings) -> Self {
-        let ledger = self.ledger.for_job(&settings.name);
+        let ledger = self.ledger.for_job(&settings.name, &settings.ledger_name);
         Self::of_parts(
             settings,
             self.runtime.clone(),
@@ -84,6 +89,7 @@ impl Committer {
             runtime,
             io,
             ledger,
+            last_erasures: Arc::default(),
         }
     }
 }

@@ -107,7 +107,7 @@ impl<'a> OpenBatch<'a> {
             owner: owner.clone(),
             generation: head.generation,
             time: committer.runtime.now() + committer.settings.lease,
-            sequence: 0,
+            sequence: head.finished_sequence(),
             writes_table: false,
             swap: false,
             quarantines: false,
@@ -115,6 +115,10 @@ impl<'a> OpenBatch<'a> {
             follows: None,
             saved_by: None,
             deaths: 0,
+            options: match kind {
+                BatchKind::Load | BatchKind::Replay => committer.settings.shaping_digest(),
+                _ => String::new(),
+            },
         };
         if committer.ledger.swap(committer.ledger.batch_key(&id), None, &batch).await? == Race::Lost
         {
@@ -251,7 +255,9 @@ impl<'a> OpenBatch<'a> {
             return Ok(own);
         }
         let homes = self.adopted_homes.get_or_try_init(|| self.committer.adopted_homes()).await?;
-        Ok(homes.get(values).cloned().unwrap_or(own))
+        // While the table is repartitioned, they are the homes of other columns' values.
+        let is_of_columns = |home: &&Home| home.values.keys().eq(own.values.keys());
+        Ok(homes.get(values).filter(is_of_columns).cloned().unwrap_or(own))
     }
 
     /// Deletes the files that this owner has begun in `folder`.
@@ -494,7 +500,10 @@ impl<'a> OpenBatch<'a> {
 
     /// Seals the batch and sees it published. Fails as `Conflict` if it turns out void.
     pub(super) async fn commit(&self, manifest: Manifest) -> Result<()> {
-        let manifest = Arc::new(manifest);
+        let sealed = self.sealed(&self.status(), &manifest);
+        let sequence = sealed.exclusive_at.unwrap_or(sealed.sequence);
+        let status = Batch { sequence, time: self.committer.runtime.now(), ..sealed };
+        let manifest = Arc::new(Manifest { status: Some(status), ..manifest });
         let sealing = async {
             // The head is read before the seal, so no plan of it can name this batch.
             let (_, head) = futures::try_join!(
@@ -526,22 +535,20 @@ impl<'a> OpenBatch<'a> {
         self.committer.manifests.write_manifest(location, manifest).await
     }
 
-    async fn seal(&self, manifest: &Manifest) -> Result<()> {
-        let exclusive_at = self.held_head.borrow().as_ref().map(|head| head.value.sequence);
-        let follows =
-            self.follows.borrow().clone().filter(|_| manifest.source_checkpoint.is_some());
-        let swap = !manifest.removes.is_empty() || manifest.changes_types();
-        let writes_table = swap || !manifest.adds.is_empty() || manifest.shows_columns;
-        self.change(|batch| Batch {
+    fn sealed(&self, open: &Batch, manifest: &Manifest) -> Batch {
+        Batch {
             state: State::Sealed,
-            writes_table,
-            swap,
+            writes_table: manifest.writes_table(),
+            swap: manifest.is_swap(),
             quarantines: !manifest.quarantined.is_empty(),
-            exclusive_at,
-            follows: follows.clone(),
-            ..batch.clone()
-        })
-        .await?;
+            exclusive_at: self.held_head.borrow().as_ref().map(|head| head.value.sequence),
+            follows: self.follows.borrow().clone().filter(|_| manifest.source_checkpoint.is_some()),
+            ..open.clone()
+        }
+    }
+
+    async fn seal(&self, manifest: &Manifest) -> Result<()> {
+        self.change(|batch| self.sealed(batch, manifest)).await?;
         if self.is_lost.get() { Err(self.lost()) } else { Ok(()) }
     }
 }

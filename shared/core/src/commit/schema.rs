@@ -33,7 +33,7 @@ fn leaves(fields: &[Field], prefix: &str, found: &mut Vec<(String, String)>) {
     for field in fields {
         match &field.ty {
             Type::Struct(inner) => leaves(inner, &format!("{prefix}{}.", field.name), found),
-            Type::Unknown => {}
+            Type::Unknown | Type::Dropped => {}
             ty => found.push((
                 format!("{prefix}{}", field.name),
                 ty.to_string().chars().take(TYPE_CHARS).collect(),

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use lakemark_formats::{Needs, Schema, Type};
+use lakemark_formats::{ColumnChange, Needs, Schema};
 
 use super::{
     Committer,
@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     Result,
+    ledger::{SchemaOf, Stored},
     model::{RunId, rows::SEQUENCE},
 };
 
@@ -51,42 +52,50 @@ impl Committer {
         if !self.has_own_source_schema() {
             return self.grow_schema(wanted, run).await;
         }
-        let key = self.ledger.source_schema_key();
         let mut is_refused = false;
-        let grown = self.ledger.update(
-            key.clone(),
-            self.ledger.get(key).await?,
-            |stored: Option<&Schema>| {
-                let joined =
-                    self.as_declared(stored.cloned().unwrap_or_default()).joined(wanted)?;
-                is_refused = is_too_large(&joined);
-                (!is_refused && stored != Some(&joined)).then_some(joined)
-            },
-        );
-        let grown = grown.await?.map(|stored| stored.value).unwrap_or_default();
+        let grown = self.change_source_schema(|stored| {
+            let joined = self.as_declared(stored.cloned().unwrap_or_default()).joined(wanted)?;
+            is_refused = is_too_large(&joined);
+            (!is_refused && stored != Some(&joined)).then_some(joined)
+        });
+        let grown = grown.await?;
         if is_refused { Err(too_large()) } else { Ok(self.as_declared(grown)) }
     }
 
     /// Has later files read under types that meet `needs`.
     pub(crate) async fn widen_source(&self, needs: &Needs) -> Result<()> {
         let known = self.source_schema(&Arc::new(self.current_schema().await?.schema)).await?;
-        let key = self.ledger.source_schema_key();
         let widen = |stored: Option<&Schema>| {
             let schema = stored.unwrap_or(&known);
             Some(schema.widened(&schema.widenings(needs)))
         };
-        self.ledger.update(key.clone(), self.ledger.get(key).await?, widen).await.map(drop)
+        self.change_source_schema(widen).await.map(drop)
     }
 
-    /// Has later files read `column` as `ty`. `known` is the schema as it was last read.
+    /// Has later files read under other types. `known` is the schema as it was last read.
     pub(crate) async fn retype_source(
         &self,
         known: &Schema,
-        column: &str,
-        ty: &Type,
+        retypes: &[ColumnChange],
     ) -> Result<()> {
+        let retype =
+            |stored: Option<&Schema>| Some(stored.unwrap_or(known).altered(retypes).ok()?.schema);
+        self.change_source_schema(retype).await.map(drop)
+    }
+
+    async fn change_source_schema(
+        &self,
+        change: impl FnMut(Option<&Schema>) -> Option<Schema>,
+    ) -> Result<Schema> {
         let key = self.ledger.source_schema_key();
-        let retype = |stored: Option<&Schema>| Some(stored.unwrap_or(known).retyped(column, ty));
-        self.ledger.update(key.clone(), self.ledger.get(key).await?, retype).await.map(drop)
+        let known = self.ledger.get(key.clone()).await?;
+        let revision = Stored::revision_of(&known);
+        let Some(stored) = self.ledger.update(key, known, change).await? else {
+            return Ok(Schema::default());
+        };
+        if Some(stored.revision) != revision {
+            self.manifests.copy_schema(SchemaOf::Source, stored.revision, &stored.value).await?;
+        }
+        Ok(stored.value)
     }
 }

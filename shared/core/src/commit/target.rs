@@ -6,7 +6,7 @@ use super::Committer;
 use crate::{
     Error, Result,
     ledger::{Head, Stored},
-    model::{BatchId, Time},
+    model::{Time, error::shell_word},
     table::{
         self, Home, Snapshot,
         partition::{self, Partition},
@@ -24,20 +24,7 @@ impl Committer {
             return self.ledger.find_head().await?.ok_or(refusal);
         }
 
-        let head = Head {
-            table_id: self.new_table_id(),
-            format: self.settings.table_format,
-            partition_by: self.settings.partition_by.clone(),
-            generation: 0,
-            sequence: 0,
-            txn: 0,
-            plan: None,
-            lease: None,
-            checkpointed_by: BatchId::default(),
-            retyped: 0,
-            is_adopting: adopting,
-            loaded_at: None,
-        };
+        let head = Head { is_adopting: adopting, ..Head::new(self.new_table_id(), &self.settings) };
         self.ledger
             .update(self.ledger.head_key(), None, |found| found.is_none().then(|| head.clone()))
             .await?
@@ -45,7 +32,7 @@ impl Committer {
     }
 
     /// A random UUID of version 4.
-    fn new_table_id(&self) -> String {
+    pub(crate) fn new_table_id(&self) -> String {
         let high = self.runtime.random();
         let low = self.runtime.random();
         format!(
@@ -74,12 +61,14 @@ impl Committer {
             if is_iceberg || in_log.is_some() { self.table.latest().await? } else { None };
 
         if let Some(owner) = snapshot.as_deref().and_then(Snapshot::job) {
+            let name = &self.settings.name;
+            let renamed = match *owner == self.settings.ledger_name {
+                true => String::new(),
+                false => format!("If the job was renamed, set `renamed_from = {owner:?}`. "),
+            };
             return Ok(Some(Error::blocked(format!(
-                "the target {target} was written by Lakemark job {owner:?}, \
-                 but this ledger has no record of it under the name {:?}. \
-                 Use the job name and `state` that it was written with, restore the ledger, \
-                 or choose an empty target",
-                self.settings.name
+                "the target {target} was written by Lakemark job {owner:?}, but this ledger has no record of it under the name {name:?}. {renamed}Use the `state` that it was written with, rebuild the ledger from the table with `lakemark recover {}`, or choose an empty target",
+                shell_word(name)
             ))));
         }
         if is_iceberg && snapshot.is_some() {
@@ -102,31 +91,48 @@ impl Committer {
     /// first.
     pub(crate) async fn checked_table(&self, head: &Head) -> Result<Option<Arc<Snapshot>>> {
         let snapshot = self.table.latest().await?;
-        let txn = snapshot.as_ref().map_or(0, |snapshot| snapshot.txn(&head.app_id()));
+        let Some(fault) = self.disagreement(head, snapshot.as_deref()).await? else {
+            return snapshot.as_deref().map_or(Ok(()), Snapshot::check_writable).map(|()| snapshot);
+        };
+        self.table.forget();
+        let remedy = match snapshot {
+            Some(_) => format!(
+                "Rebuild the ledger from the table with `lakemark recover {}`, restore both to the same moment",
+                shell_word(&self.settings.name)
+            ),
+            None => "Restore the table and the ledger to the same moment".to_owned(),
+        };
+        Err(Error::blocked(format!(
+            "the table of job {:?} at {} {fault}. {remedy}, or start again with an empty target, under a new job name or with another --state",
+            self.settings.name,
+            self.settings.log_root()
+        )))
+    }
+
+    /// How `table`, which was read after `head`, is not the one that `head` describes.
+    pub(crate) async fn disagreement(
+        &self,
+        head: &Head,
+        table: Option<&Snapshot>,
+    ) -> Result<Option<&'static str>> {
+        let txn = table.map_or(0, |table| table.txn(&head.app_id()));
+        let is_rival =
+            txn == head.txn && table.is_some_and(|table| head.is_rival(table.txn(&head.plan_id())));
         // An unfinished plan may or may not have reached the table.
         let least = head.txn - u64::from(head.plan.as_ref().is_some_and(|plan| plan.writes_table));
-        let fault = match &snapshot {
-            Some(snapshot) if snapshot.id() != head.table_id => {
+        Ok(Some(match table {
+            Some(table) if table.id() != head.table_id => {
                 "is another table than the one its ledger describes"
             }
             None if least > 0 => "is gone",
             _ if txn < least => {
                 "lacks commits that its ledger records, so it was restored or replaced"
             }
-            _ if txn > head.txn && txn > self.ledger.head().await?.value.txn => {
+            _ if is_rival || (txn > head.txn && txn > self.ledger.head().await?.value.txn) => {
                 "has commits that its ledger lacks, so the ledger was restored"
             }
-            Some(table) => return table.check_writable().map(|()| snapshot),
-            None => return Ok(None),
-        };
-        self.table.forget();
-        Err(Error::blocked(format!(
-            "the table of job {:?} at {} {fault}. \
-             Restore the table and the ledger to the same moment, \
-             or start again with an empty target, under a new job name or with another --state",
-            self.settings.name,
-            self.settings.log_root(),
-        )))
+            _ => return Ok(None),
+        }))
     }
 
     /// The home of each partition, if the table began with another writer's files.

@@ -114,6 +114,19 @@ impl Settings {
         self.work_file("changes/")
     }
 
+    /// Changes with the options that decide which rows a source gives. It is made from the config's own
+    /// words, so that it stays the same from one release to the next.
+    pub(crate) fn shaping_digest(&self) -> String {
+        const KEYS: &str = "path_pattern path_date preset format encoding delimiter quote escape comment \
+     header column_names skip_rows skip_footer trim records_path unnest sheet member_column \
+     row_element null_values infer_types date_format timestamp_format decimal_comma time_zone \
+     columns new_columns select drop rename constants hash hash_key filter transforms sql \
+     expect primary_key order_by delete_when query";
+        let spelt =
+            KEYS.split(' ').filter_map(|key| Some(format!("{key} = {}\n", self.keys.get(key)?)));
+        digest(spelt.collect::<String>().as_bytes())[..8].to_owned()
+    }
+
     /// A hold for bad content lasts while the file and this stay the same.
     pub(crate) fn reading_digest(&self) -> String {
         let shaping = &self.shaping;

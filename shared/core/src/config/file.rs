@@ -50,6 +50,10 @@ pub(crate) struct JobFile {
     pub(crate) target: Option<String>,
     /// Where manifests, quarantine and staging go. Default: `<target>.lakemark/`.
     pub(crate) work_folder: Option<String>,
+    /// The name under which the job first ran. It keeps that name's bookmarks, history and followers for as long as this is set.
+    pub(crate) renamed_from: Option<String>,
+    /// Where the source's files were before they moved, as `_source_file` spells that. They keep their bookmarks for as long as this is set.
+    pub(crate) moved_from: Option<String>,
     /// The table's format. Default: `delta`.
     pub(crate) table_format: TableFormat,
     /// What a scan does with the bookmark. Default: `enable`.

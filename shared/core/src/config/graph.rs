@@ -7,11 +7,31 @@ impl Settings {
     pub fn depends_on(&self, other: &Self) -> bool {
         let awaited = self.triggers.on_update.iter().flat_map(|update| &update.tables);
         let is_of_member = |table: &Upstream| {
-            let own = table.name.strip_prefix(&other.name);
+            let own = table
+                .name
+                .strip_prefix(&other.name)
+                .or(table.name.strip_prefix(&other.ledger_name));
             other.is_family() && own.is_some_and(|own| own.starts_with('.'))
         };
         let mut tables = awaited.chain(self.inputs());
         tables.any(|table| table.data_root == other.target || is_of_member(table))
+    }
+
+    /// Whether its rows are made from those of the table of `other`.
+    pub fn reads(&self, other: &Self) -> bool {
+        self.inputs().any(|table| table.data_root == other.target)
+    }
+
+    /// Whether that table is its source, and its own columns mean what they do there.
+    pub(crate) fn copies(&self, other: &Self) -> bool {
+        let is_plain = self.shaping.sql.is_none() && self.shaping.transforms.is_empty();
+        is_plain && self.upstream().is_some_and(|table| table.data_root == other.target)
+    }
+
+    /// Whether it joins that table to the rows of its source, once and for all.
+    pub(crate) fn looks_up(&self, other: &Self) -> bool {
+        let mut tables = self.shaping.sql.iter().flat_map(|sql| &sql.tables);
+        !self.is_derived() && tables.any(|table| table.data_root == other.target)
     }
 }
 

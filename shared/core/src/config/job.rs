@@ -51,6 +51,21 @@ impl Reader {
         Ok(Self { around, state, defaults, written, jobs })
     }
 
+    /// See [`Settings::ledger_name`].
+    pub(super) fn ledger_name<'a>(&'a self, job: &'a str) -> &'a str {
+        self.jobs[job].whole.renamed_from.as_deref().unwrap_or(job)
+    }
+
+    /// `name` as it is now, if it is the former name of a job or of a family's member.
+    pub(super) fn current_name(&self, name: &str) -> String {
+        let renamed = self.jobs.iter().find_map(|(job, resolved)| {
+            let rest = name.strip_prefix(resolved.whole.renamed_from.as_deref()?)?;
+            (rest.is_empty() || resolved.whole.is_family() && rest.starts_with('.'))
+                .then(|| format!("{job}{rest}"))
+        });
+        renamed.unwrap_or_else(|| name.to_owned())
+    }
+
     /// The job or the family that the config has under `name`.
     pub(super) fn job(self: &Arc<Self>, name: &str) -> Result<Settings, Fault> {
         let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
@@ -70,6 +85,22 @@ impl Reader {
             resolved.whole.table_alias.is_none(),
             "table_alias",
             "`table_alias` belongs within an entry of `overrides`",
+        )?;
+        let mut others = self.jobs.keys().filter(|other| *other != name);
+        if let Some(other) = others.find(|other| self.ledger_name(other) == self.ledger_name(name))
+            && resolved.whole.renamed_from.is_some()
+        {
+            return Err((
+                "renamed_from",
+                format!(
+                    "job {other:?} has the bookmarks of that name too; give that job a new name, or run `lakemark recover {name}` without `renamed_from`"
+                ),
+            ));
+        }
+        require(
+            resolved.whole.renamed_from.as_deref() != Some(""),
+            "renamed_from",
+            "`renamed_from` is empty",
         )?;
         if resolved.whole.is_family() {
             return self.family(name);
@@ -102,6 +133,7 @@ impl Reader {
 
         let settings = Settings {
             name: name.to_owned(),
+            ledger_name: self.ledger_name(name).to_owned(),
             triggers: triggers::triggers(self, job, &source, inputs)?,
             runs: triggers::limits(job),
             notify: triggers::subscriptions(job)?,

@@ -35,12 +35,14 @@ impl Reader {
         check(job)?;
         // The same config serves several stages, which must not share a slot.
         let target = self.jobs[owner].whole.target.as_deref().unwrap_or_default();
-        let place = digest(format!("{owner} {} {target}", self.state).as_bytes());
+        let first = self.ledger_name(owner);
+        let place = digest(format!("{first} {} {target}", self.state).as_bytes());
         let legal = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '_' };
-        let name: String = owner.chars().map(legal).take(SLOT_NAME_CHARS).collect();
+        let name: String = first.chars().map(legal).take(SLOT_NAME_CHARS).collect();
         Ok(Some(LogSource {
             publication: job.publication.as_deref().unwrap_or(DEFAULT_PUBLICATION).to_owned(),
             owner: owner.to_owned(),
+            owner_in_ledger: first.to_owned(),
             new_slot: format!("lakemark_{name}_{}", &place[..8]),
         }))
     }

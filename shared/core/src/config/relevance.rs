@@ -96,6 +96,7 @@ fn of_files(job: &JobFile, whole: &JobFile) -> Group {
         is_honoured: whole.is_of_files(),
         needs: "a source of files",
         refused: vec![
+            ("moved_from", job.moved_from.is_some()),
             ("include", !job.include.is_empty()),
             ("exclude", !job.exclude.is_empty()),
             ("path_pattern", job.path_pattern.is_some()),

@@ -17,6 +17,8 @@ use crate::model::{
 #[derive(Clone)]
 pub struct Settings {
     pub name: String,
+    /// The name that its items have in the ledger, which is the first that it had.
+    pub(crate) ledger_name: String,
     pub(crate) source: Source,
     /// Empty for a job that only has a trigger.
     pub(crate) target: String,
@@ -65,6 +67,8 @@ pub(crate) struct FileSource {
     /// Stands for `root` in keys. For a folder it is relative where it can be, so that a project
     /// may move.
     pub(crate) label: String,
+    /// `label` is where the files were, and not where they are.
+    pub(crate) has_moved: bool,
     /// The folder that holds the state, to which keys are relative.
     pub(crate) home: String,
     /// The job's target, work folder and state, which no link may bring into the source.
@@ -112,6 +116,8 @@ pub struct LogSource {
     pub publication: String,
     /// The job or family whose ledger has the slot.
     pub(crate) owner: String,
+    /// See [`Settings::ledger_name`].
+    pub(crate) owner_in_ledger: String,
     /// The name for its slot, if it has none yet.
     pub(crate) new_slot: String,
 }
@@ -154,6 +160,12 @@ pub(crate) struct Shaping {
     pub(crate) sql: Option<Sql>,
     pub(crate) rules: Vec<Rule>,
     pub(crate) date_parts: Vec<DatePart>,
+}
+
+impl Shaping {
+    pub(crate) fn has_quarantine(&self) -> bool {
+        self.rules.iter().any(|rule| rule.action == RuleAction::Quarantine)
+    }
 }
 
 /// The query that makes a job's rows.
@@ -376,6 +388,20 @@ impl Settings {
     /// Whether a run without a cursor gives its table exactly the rows that it should have.
     pub(crate) fn can_recompute(&self) -> bool {
         self.is_derived() || self.follows()
+    }
+
+    /// Whether a run takes out the rows whose inputs have gone.
+    pub(crate) fn corrects_itself(&self) -> bool {
+        let rebuilds = matches!(self.source, Source::Table(_, OnUpstreamRemoval::Rebuild))
+            || (self.upstream().is_some() && self.write_mode == WriteMode::Overwrite);
+        self.can_recompute() || rebuilds
+    }
+
+    /// Whether its table is made of the files that it has bookmarks for.
+    pub(crate) fn can_reload(&self) -> bool {
+        self.files().is_some()
+            && self.bookmark == BookmarkMode::Enable
+            && !self.write_mode.overwrites()
     }
 
     /// The options that speak of the table's columns.

@@ -57,7 +57,17 @@ impl Reader {
     fn files(&self, written: &str, job: &JobFile) -> Result<FileSource, Fault> {
         let root = self.around.folder(written).map_err(|message| ("source", message))?;
         let home = self.home();
-        let label = root.strip_prefix(&home).unwrap_or(&root).to_owned();
+        let former = job
+            .moved_from
+            .as_deref()
+            .map(|it| format!("{}/", it.trim_start_matches("./").trim_end_matches('/')));
+        require(
+            former.is_none() || job.start_after.is_none(),
+            "moved_from",
+            "a moved file is new to `start_after`, so it would be loaded. With the old `source`, run `lakemark skip --until` with that time, and then take `start_after` out",
+        )?;
+        let named = former.as_ref().unwrap_or(&root);
+        let label = named.strip_prefix(&home).unwrap_or(named).to_owned();
         let (target, work_folder) = self.places(job)?;
         let delivery = delivery(job)?;
         let pattern = job.path_pattern.clone().map(|pattern| pattern.0);
@@ -72,6 +82,7 @@ impl Reader {
         Ok(FileSource {
             root,
             label,
+            has_moved: former.is_some(),
             home,
             own_folders: vec![target, work_folder, format!("{}/", self.state)],
             include: job.include.iter().map(|glob| glob.0.clone()).collect(),
@@ -138,6 +149,7 @@ impl Reader {
         if name.contains('/') {
             return Ok(Upstream::at(name, self.around.table_folder(name)?));
         }
+        let (written, name) = (name, &*self.current_name(name));
         let member = self.member_named(name).transpose().map_err(|(_, message)| message)?;
         let Some(job) = self.jobs.get(name).map(|job| &job.whole).or(member.as_ref()) else {
             let nearest = suggest(name, self.jobs.keys().map(String::as_str));
@@ -152,7 +164,7 @@ impl Reader {
             self.places(job).map_err(|_| format!("job {name:?} has no usable `target`"))?;
         let glue_table = job.glue_table.as_deref().and_then(|written| glue_table(written).ok());
         Ok(Upstream {
-            name: name.to_owned(),
+            name: written.to_owned(),
             format: Some(job.table_format),
             log_root: log_root(job.table_format, &target, &work_folder, glue_table.as_ref()),
             data_root: target,

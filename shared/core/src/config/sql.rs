@@ -24,7 +24,8 @@ impl Reader {
                 tables.push(self.upstream(name).map_err(refuse)?);
                 continue;
             }
-            let member = self.member_named(name).map(|_| name.as_str());
+            let member = (self.member_named(name).is_some() || self.current_name(name) != *name)
+                .then_some(name.as_str());
             let jobs = self.jobs.keys().map(String::as_str).chain(member);
             let job = job_named(name, jobs).map_err(refuse)?;
             tables.push(self.upstream(job).map_err(refuse)?);

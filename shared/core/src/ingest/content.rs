@@ -3,22 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
     Result,
     commit::OpenBatch,
-    ledger::{FileOutcome, FileRecord, Scope, Stored},
-    model::BatchId,
+    ledger::{FileOutcome, FileRecord, Holder, Scope, Stored},
     ports::{Write, Written},
 };
-
-/// The item under a hash: the file that has this content, and the batch that entered it.
-#[derive(Clone, Serialize, Deserialize)]
-struct Holder {
-    key: String,
-    batch: BatchId,
-}
 
 /// A file whose hash was in the index already, under another key.
 struct Clash<'a> {
@@ -88,11 +78,7 @@ pub(super) async fn enter(
 
 fn put(batch: &OpenBatch<'_>, key: &str, hash: &str, expected: Option<u64>) -> Result<Write> {
     let holder = Holder { key: key.to_owned(), batch: batch.id.clone() };
-    batch.committer.ledger.put(
-        batch.committer.ledger.sharded_key("content", hash),
-        expected,
-        &holder,
-    )
+    batch.committer.ledger.put(batch.committer.ledger.content_key(hash), expected, &holder)
 }
 
 /// The holders that bookmarks or a live batch bear out, by the key that met them. The others are

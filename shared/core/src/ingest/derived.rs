@@ -18,8 +18,8 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     commit::{OpenBatch, Prepared},
-    config::{BookmarkMode, RuleAction, Sql},
-    ledger::SourceCheckpoint,
+    config::{BookmarkMode, Sql},
+    ledger::{Head, SourceCheckpoint},
     model::{DataFile, Reached, error::optional, sql::TableQuery},
     rewrite::{self, Replaced},
     shape::ResultFitter,
@@ -157,7 +157,7 @@ impl CursorSource for Derived<'_> {
 
         let mut output = Output::default();
         let fill = async |writer: &mut Writer<'_>| {
-            self.write(batch, query, &schema, &mut output, writer).await
+            self.write(batch, &start.basis.head, query, &schema, &mut output, writer).await
         };
         manifest.adds =
             Writer::for_load(batch, load.loader.settings.staging_root()).collect(fill).await?;
@@ -190,7 +190,7 @@ impl Derived<'_> {
     ) -> Option<Replaced> {
         let settings = &self.load.loader.settings;
         // The quarantine is replaced whole, or not at all.
-        if settings.shaping.rules.iter().any(|rule| rule.action == RuleAction::Quarantine) {
+        if settings.shaping.has_quarantine() {
             return None;
         }
         let (column, theirs) = settings.partition_by.iter().find_map(|column| {
@@ -226,13 +226,14 @@ impl Derived<'_> {
     async fn write(
         &self,
         batch: &OpenBatch<'_>,
+        head: &Head,
         query: Box<dyn TableQuery>,
         schema: &Arc<Schema>,
         output: &mut Output,
         writer: &mut Writer<'_>,
     ) -> Result<()> {
         let loader = self.load.loader;
-        let shaper = Arc::new(loader.shaper(&batch.id, schema, &[]).await?);
+        let shaper = Arc::new(loader.shaper(&batch.id, Some(head), schema, &[]).await?);
         let mut sink = Sink::new(batch, KEY, Sequence::None);
         let mut results = query.run();
         loop {

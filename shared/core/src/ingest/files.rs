@@ -9,7 +9,7 @@ use super::{
     Load, Loader, Tally,
     dms::Reload,
     progress::{BatchProgress, Ending, Part},
-    tables, widen,
+    tables,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -18,6 +18,7 @@ use crate::{
     ledger::{BatchKind, Hold, Scope},
     model::{BatchId, Reached, bins, deadline::Backoff},
     ports::Object,
+    rewrite::TableRewrite,
 };
 
 /// Rounds in a row that may fail for a transient cause.
@@ -180,6 +181,7 @@ impl Load<'_> {
     async fn round(&self, file_group: &mut FileGroup, tally: &mut Tally) -> Result<()> {
         let loader = self.loader;
         let source = self.loader.settings.file_source()?;
+        loader.check_move().await?;
         let mut basis = loader.committer.basis().await?;
         let objects = file_group.objects();
         let mut bookmark_states = self.classify(&objects).await?;
@@ -265,9 +267,9 @@ impl Load<'_> {
     pub(crate) async fn resume(&self, id: &BatchId, basis: &Basis) -> Result<Ending> {
         let prepare = async |batch: &OpenBatch<'_>| {
             self.has_begun.set(true);
-            if batch.status().kind == BatchKind::Retype {
-                let (prepared, widened) = Box::pin(widen::resume(batch)).await?;
-                return Ok((prepared, Either::Left(widened)));
+            if batch.status().kind == BatchKind::Rewrite {
+                let (prepared, rewritten) = Box::pin(TableRewrite::resume(batch)).await?;
+                return Ok((prepared, Either::Left(rewritten)));
             }
             let (prepared, ending) = match &self.loader.settings.source {
                 Source::Database(source) => {
@@ -278,9 +280,9 @@ impl Load<'_> {
             Ok((prepared, Either::Right(ending)))
         };
         match self.loader.committer.transact(Begin::Resume(id), self.deadline, prepare).await {
-            Ok(Either::Left(widened)) => {
+            Ok(Either::Left(rewritten)) => {
                 let mut ending = Ending::default();
-                let reached = self.account_for_widening(widened, &mut ending.tally);
+                let reached = self.account_for_rewrite(rewritten, &mut ending.tally);
                 Ok(Ending { is_handed_over: reached == Reached::Deadline, ..ending })
             }
             Ok(Either::Right(ending)) => Ok(ending),
@@ -303,6 +305,10 @@ impl Load<'_> {
         file_group: &mut FileGroup,
         tally: &mut Tally,
     ) -> Result<()> {
+        // A reload that this worker has finished says nothing of the versions that it was asked for.
+        if ending.has_reread {
+            return Ok(());
+        }
         tally.add(ending.tally);
         if ending.has_reloaded
             && let Some(reload) = self.last_reload().await?

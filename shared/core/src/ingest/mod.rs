@@ -11,9 +11,11 @@ mod dms;
 mod files;
 mod holds;
 mod inputs;
+mod moved;
 mod period;
 mod progress;
 mod quarantine;
+mod reread;
 mod select;
 mod sink;
 mod source;
@@ -30,14 +32,15 @@ use std::{
     cell::Cell,
     collections::BTreeSet,
     mem,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicBool},
 };
 
 pub(crate) use database::{Capture, Update};
 pub use database::{Comparison, DifferingRange, SlotReport};
 pub(crate) use files::FileGroup;
+
 use inputs::Inputs;
-use lakemark_formats::Schema;
+use lakemark_formats::{Schema, is_at_or_below, same_name};
 pub(crate) use select::is_hidden_file;
 pub(crate) use sink::Output;
 pub(crate) use tables::check_listing;
@@ -51,7 +54,7 @@ use crate::{
     model::{Reached, RunId, Runtime, digest::digest, lock, sql::Environment},
     ports::{Database, FileIo, Secrets},
     rewrite::{self, AtDeadline, Merge, Replaced},
-    shape::{QueryStep, Room, Shaper},
+    shape::{Erasures, QueryStep, Room, Shaper},
     table::View,
 };
 
@@ -69,6 +72,10 @@ pub(crate) struct Loader {
     inputs: Option<Arc<Inputs>>,
     /// The paths that this process has tried to widen, and could not.
     never_widened: Arc<Mutex<BTreeSet<String>>>,
+    /// The job that it loads for, if its own table is another.
+    redirected_from: Option<Committer>,
+    /// `moved_from` is known to name where the job's files were.
+    has_checked_move: Arc<AtomicBool>,
 }
 
 impl Loader {
@@ -79,22 +86,41 @@ impl Loader {
     ) -> Self {
         let Committer { settings, runtime, io, ledger, .. } = committer.clone();
         let inputs = Inputs::of(&settings, &io).map(Arc::new);
-        let never_widened = Arc::default();
-        Self { settings, runtime, io, ledger, committer, secrets, database, inputs, never_widened }
+        let (never_widened, redirected_from, has_checked_move) = Default::default();
+        Self {
+            settings,
+            runtime,
+            io,
+            ledger,
+            committer,
+            secrets,
+            database,
+            inputs,
+            never_widened,
+            redirected_from,
+            has_checked_move,
+        }
     }
 
     /// A loader for another table, which has its own bookmarks and history.
     pub(crate) fn redirected(&self, target: &str) -> Result<Self> {
         check_folder(target).map_err(Error::config)?;
+        let named = |job: &str| format!("{job}@{}", &digest(target.as_bytes())[..12]);
         let settings = Settings {
-            name: format!("{}@{}", self.settings.name, &digest(target.as_bytes())[..12]),
+            name: named(&self.settings.name),
+            ledger_name: named(&self.settings.ledger_name),
             target: target.to_owned(),
             work_folder: default_work_folder(target),
             glue_table: None,
             ..Settings::clone(&self.settings)
         };
         check_apart(&settings).map_err(Error::config)?;
-        Ok(Self::new(self.committer.for_job(settings), self.secrets.clone(), self.database.clone()))
+        let loader = Self::new(
+            self.committer.for_job(settings),
+            self.secrets.clone(),
+            self.database.clone(),
+        );
+        Ok(Self { redirected_from: Some(self.committer.clone()), ..loader })
     }
 
     pub(crate) async fn check_source(&self) -> Result<()> {
@@ -124,15 +150,55 @@ impl Loader {
         Ok(views)
     }
 
+    /// Fails if the config leaves out a column by which rows are erased, as they would all return.
+    async fn erasures(&self, head: Option<&Head>) -> Result<Arc<Erasures>> {
+        let mut erasures = match (&self.redirected_from, head) {
+            (Some(job), _) => match job.ledger.find_head().await? {
+                // The other table knows nothing of this one's renames.
+                Some(head) => Arc::new(
+                    job.erasures(&head.value)
+                        .await?
+                        .under_every_name(&job.current_schema().await?.schema),
+                ),
+                None => Arc::default(),
+            },
+            (None, Some(head)) => self.committer.erasures(head).await?,
+            (None, None) => Arc::default(),
+        };
+        let read = &self.settings.read;
+        for (from, to) in &read.rename {
+            let renamed = erasures.paths().find(|path| same_name(path, from)).cloned();
+            if let Some(path) = renamed {
+                Arc::make_mut(&mut erasures).add_alias(&path, to);
+            }
+        }
+        let is_left_out = |path: &&String| {
+            let is_unselected = self.settings.shaping.sql.is_none()
+                && !path.contains(['.', '['])
+                && read.column_for(path).is_none();
+            is_unselected
+                || read.drop.iter().any(|dropped| is_at_or_below(&path.replace("[]", ""), dropped))
+        };
+        let left_out = erasures.paths().find(is_left_out).cloned();
+        match left_out {
+            Some(path) => Err(Error::config(format!(
+                "rows are erased by {path:?}, and would be loaded again without it. Let it through `select` and `drop`; `hash` hides its values"
+            ))),
+            None => Ok(erasures),
+        }
+    }
+
     /// What shapes the rows of the batch with this id, for a table with this schema.
     pub(crate) async fn shaper(
         &self,
         batch: &str,
+        head: Option<&Head>,
         table: &Arc<Schema>,
         lookups: &[View],
     ) -> Result<Shaper> {
         let (settings, environment) = (&self.settings, self.environment());
         let mut shaper = Shaper::new(settings, self.secrets.as_ref(), environment, batch).await?;
+        shaper.erasures = self.erasures(head).await?;
         shaper.room.never_widened.clone_from(&lock(&self.never_widened));
         if let Some((sql, inputs)) = settings.shaping.sql.as_ref().zip(self.inputs.as_ref())
             && !settings.is_derived()

@@ -7,16 +7,17 @@ use lakemark_formats::FieldNames;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Load, Loader, Tally, apply_write_mode, content, convert::Conversion, dms::Reload,
+    Failure, Load, Loader, Tally, apply_write_mode, content, convert::Conversion, dms::Reload,
     period::replace_periods, stream::FileProgress,
 };
 use crate::{
     Error, Result,
     commit::{Basis, Claim, Correction, OpenBatch, Prepared},
     config::WriteMode,
-    ledger::{HeldFile, Hold, Manifest, Scope, SourceCheckpoint},
+    ledger::{HeldFile, Hold, Manifest, Scope, SourceCheckpoint, is_default},
     model::{BatchId, Cause, Deletes, EventKind, HoldCode, Reached, Time, digest::digest},
     rewrite::{AtDeadline, Merge},
+    shape::Erasures,
     table::View,
 };
 
@@ -93,6 +94,9 @@ pub(super) struct BatchProgress {
     /// When DMS began the new full load with which the batch replaces the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) reload: Option<Time>,
+    /// Its files are loaded already. Their rows are replaced, and one that fails stays as it was.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) rereads: bool,
     /// An upsert's, once every part is done.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     merge: Option<Merge>,
@@ -106,11 +110,15 @@ pub(crate) struct Ending {
     pub(super) settled: Vec<String>,
     /// The locations of the files that must be looked at afresh.
     pub(super) changed: Vec<String>,
+    /// The files that could not be read again, and so keep their rows.
+    pub(crate) kept: Vec<Failure>,
     pub(crate) is_handed_over: bool,
     /// It was the last that this run needs, though the source has no cursor to say so.
     pub(super) ends_run: bool,
     /// It was for a new full load by DMS.
     pub(super) has_reloaded: bool,
+    /// See [`BatchProgress::rereads`].
+    pub(super) has_reread: bool,
 }
 
 impl Ending {
@@ -144,11 +152,25 @@ impl BatchProgress {
             has_content: false,
             lookups: Vec::new(),
             reload: None,
+            rereads: false,
             merge: None,
             tally: Tally::default(),
             news: Vec::new(),
             stalls: 0,
         }
+    }
+
+    /// Keeps erased values out of the messages that the ledger is to store.
+    pub(super) fn redact(&mut self, erasures: &Erasures) -> Result<()> {
+        let reasons = self.rejections.values_mut().filter_map(|rejection| match rejection {
+            Rejection::Held { reason, .. } => Some(reason),
+            _ => None,
+        });
+        let news = self.news.iter_mut().map(|(.., words)| words);
+        reasons
+            .chain(news)
+            .chain(&mut self.tally.warnings)
+            .try_for_each(|text| erasures.redact(text))
     }
 
     /// Moves on to the next part.
@@ -190,7 +212,7 @@ impl BatchProgress {
         for parts in [markers, files] {
             let won =
                 batch.claim(scope, parts.iter().map(|part| part.claim.clone()).collect()).await?;
-            if won.len() < parts.len() && self.is_atomic {
+            if won.len() < parts.len() && (self.is_atomic || self.rereads) {
                 return Err(Error::conflict("another worker claimed part of the delivery"));
             }
 
@@ -268,6 +290,14 @@ impl BatchProgress {
             let reached = apply_write_mode(batch, *mode, key, manifest, merge, at_deadline).await?;
             if reached == Reached::Deadline {
                 return self.hand_over(batch).await;
+            }
+            if self.rereads
+                && self.manifest.replaces_all
+                && self.manifest.removed_rows.contains_key("")
+            {
+                return Err(Error::blocked(
+                    "nothing was reloaded, since the table has rows that another engine wrote, and no file would bring them back. Deliver them as a file, or delete them first",
+                ));
             }
         }
         self.tally.inputs.clone_from(&self.manifest.inputs);
@@ -363,12 +393,15 @@ impl BatchProgress {
         let mut corrections = Vec::new();
         for (&index, rejection) in &self.rejections {
             let hold = match rejection {
-                Rejection::Held { hold, .. } => Some(hold.clone()),
-                Rejection::Changed | Rejection::Released => None,
+                Rejection::Held { hold, .. } if !self.rereads => Some(hold.clone()),
+                _ => None,
             };
             corrections.push(Correction { claim: &self.parts[index].claim, hold });
         }
         batch.correct(scope, &corrections).await?;
+        if self.rereads {
+            return Ok(());
+        }
 
         let mut news = Vec::new();
         for (index, part, reason, cause) in self.holds() {
@@ -415,11 +448,20 @@ impl BatchProgress {
         let mut ending = Ending {
             tally: mem::take(&mut self.tally),
             has_reloaded: self.reload.is_some() && !self.is_doomed(),
+            has_reread: self.rereads,
             ..Ending::default()
         };
         let is_held = self.holds().next().is_some();
         for (index, part) in self.parts.into_iter().enumerate() {
             match self.rejections.get(&index) {
+                Some(rejection) if self.rereads => {
+                    let reason = match rejection {
+                        Rejection::Held { reason, .. } => reason,
+                        Rejection::Changed => "changed",
+                        Rejection::Released => continue,
+                    };
+                    ending.kept.push(Failure { file: part.claim.key, reason: reason.to_owned() });
+                }
                 Some(Rejection::Held { reason, .. }) if self.is_atomic && !part.is_marker => {
                     ending.tally.fail(
                         &part.claim.key,

@@ -103,7 +103,7 @@ impl Loader {
     fn read_quarantine(&self, name: &str, quarantine: Quarantine, source: &Schema) -> Quarantined {
         let reader =
             TableReader::new(&self.io, &self.settings.quarantine_root(), quarantine_schema(source))
-                .with_dates_in(self.settings.read.time_zone, source);
+                .catching_up_with(source, self.settings.read.time_zone);
         Quarantined { name: name.to_owned(), quarantine: Arc::new(quarantine), reader }
     }
 }
@@ -152,9 +152,10 @@ impl Load<'_> {
         let mut manifest = basis.new_manifest();
         manifest.replayed = quarantine.files.iter().map(|file| file.path.clone()).collect();
         let lookups = loader.latest_lookups(&mut manifest).await?;
-        let shaper = Arc::new(loader.shaper(&batch.id, &basis.schema, &lookups).await?);
+        let shaper =
+            Arc::new(loader.shaper(&batch.id, Some(&basis.head), &basis.schema, &lookups).await?);
         let mut quarantined = loader.read_quarantine(KEY, quarantine, &basis.source);
-        quarantined.reader = quarantined.reader.for_rewriting(None);
+        quarantined.reader = quarantined.reader.for_rewriting();
 
         let mode = if self.mode == WriteMode::Upsert { self.mode } else { WriteMode::Append };
         let is_ranked = basis.schema.column(SEQUENCE).is_some() || mode == WriteMode::Upsert;

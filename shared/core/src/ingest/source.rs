@@ -150,7 +150,7 @@ impl Load<'_> {
         let pending = loader.ledger.batches(&loader.ledger.pending_ids().await?).await?;
         let saved = pending.into_iter().find(|(_, batch)| {
             batch.value.state == State::Open
-                && batch.value.kind != BatchKind::Retype
+                && batch.value.kind != BatchKind::Rewrite
                 && batch.value.saved_by.is_some()
                 && batch.value.time <= loader.runtime.now()
         });

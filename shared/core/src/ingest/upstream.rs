@@ -102,7 +102,10 @@ impl CursorSource for Follower<'_> {
         table.check_readable()?;
         let increment = match cursor {
             _ if self.follows() => self.next_following(&table, cursor, start).await?,
-            Some(cursor) => self.next_step(&table, cursor, tally).await?,
+            Some(cursor) => {
+                let erasures = self.load.loader.committer.erasures(&start.basis.head).await?;
+                self.next_step(&table, cursor, &erasures.followed, tally).await?
+            }
             None => Some(Increment::everything(&table)),
         };
         Ok(increment.map(|increment| (table, increment)))
@@ -220,18 +223,19 @@ impl Follower<'_> {
         Ok(None)
     }
 
-    /// `None` if `cursor` is at the end of `table`.
+    /// `None` if `cursor` is at the end of `table`. The job has made the `erasures` with these ids too.
     async fn next_step(
         &self,
         table: &Snapshot,
         cursor: Cursor,
+        erasures: &BTreeSet<String>,
         tally: &mut Tally,
     ) -> Result<Option<Increment>> {
         if cursor.table != table.id() || cursor.version > table.version {
             return self.cannot_follow(table, "was replaced", OR_RESET).map(Some);
         }
 
-        let step = self.commits_after(table, cursor.version, tally).await?;
+        let step = self.commits_after(table, cursor.version, erasures, tally).await?;
         if step.rebuilds {
             return Ok(Some(step));
         }
@@ -246,12 +250,13 @@ impl Follower<'_> {
         &self,
         table: &Snapshot,
         start: u64,
+        erasures: &BTreeSet<String>,
         tally: &mut Tally,
     ) -> Result<Increment> {
         let mut step = Increment { version: start, ..Increment::default() };
         let mut commits = self.table.changes(start + 1, table.version);
         loop {
-            let RowChange { version, added, removed, renames_columns, .. } =
+            let RowChange { version, added, removed, renames_columns, erasure, .. } =
                 match commits.try_next().await {
                     Ok(Some(commit)) => commit,
                     Ok(None) => break,
@@ -277,6 +282,7 @@ impl Follower<'_> {
             }
             match self.on_removal {
                 _ if !removes_rows => step.files.extend(added),
+                _ if erasure.is_some_and(|id| erasures.contains(&id)) => {}
                 OnUpstreamRemoval::Skip => tally.warn(format!(
                     "version {version} of {} removed or changed rows, and was skipped",
                     self.upstream.name

@@ -6,10 +6,10 @@ use lakemark_formats::{Needs, is_at_or_below};
 use super::{Load, Tally};
 use crate::{
     Error, ErrorKind, Result,
-    commit::{Begin, OpenBatch, Prepared},
+    commit::Begin,
     ledger::BatchKind,
-    model::{Outgrown, Reached, deadline::Backoff, lock},
-    rewrite::{Widened, Widener},
+    model::{Outgrown, Reached, lock},
+    rewrite::{Recipe, Rewritten, TableRewrite, Turn, Widen},
 };
 
 /// Each one changes a type or rules a column out, so this many are the sign of a fault.
@@ -41,35 +41,26 @@ impl Load<'_> {
         Err(Error::bug("widening columns does not end"))
     }
 
-    /// Meets `needs`, unless another widening is under way. That is then seen to its end instead.
+    /// Meets `needs`, unless another rewrite is under way. That is then seen to its end instead.
     async fn widen_table(&self, mut needs: Needs, tally: &mut Tally) -> Result<()> {
         let committer = &self.loader.committer;
-        let mut backoff = Backoff::new();
-        let mut has_waited = false;
-        let widened = loop {
-            self.deadline.check_late(&committer.runtime)?;
-            let now = committer.runtime.now();
-            let others = committer.ledger.open_retypes().await?;
-            if others.iter().any(|(_, other)| other.time > now) {
-                self.deadline.check(&committer.runtime)?;
-                has_waited = true;
-                backoff.wait(&committer.runtime).await;
-            } else if let Some((id, _)) = others.iter().find(|(_, other)| other.can_resume()) {
-                let resume = async |batch: &OpenBatch<'_>| resume(batch).await;
-                break committer.transact(Begin::Resume(id), self.deadline, resume).await?;
-            } else if has_waited {
-                return Ok(());
-            } else {
+        let rewritten = match Turn::next(committer, self.deadline).await? {
+            Turn::Saved(id) => {
+                committer.transact(Begin::Resume(&id), self.deadline, TableRewrite::resume).await?
+            }
+            Turn::Free { has_waited: true } => return Ok(()),
+            Turn::Free { .. } => {
                 let keys = self.known_primary_key().await?;
                 needs.rule_out(|path| keys.iter().any(|key| is_at_or_below(key, path)));
                 let head = committer.claimed_head().await?;
-                let begin = Begin::New { head: &head, kind: BatchKind::Retype, run: self.run };
-                let prepare =
-                    async |batch: &OpenBatch<'_>| Widener::new(needs).prepare(batch).await;
-                break committer.transact(begin, self.deadline, prepare).await?;
+                let begin = Begin::New { head: &head, kind: BatchKind::Rewrite, run: self.run };
+                let rewrite = TableRewrite::new(Recipe::Widen(Widen::new(needs)));
+                committer
+                    .transact(begin, self.deadline, async |batch| rewrite.prepare(batch).await)
+                    .await?
             }
         };
-        match self.account_for_widening(widened, tally) {
+        match self.account_for_rewrite(rewritten, tally) {
             Reached::End => Ok(()),
             Reached::Deadline => Err(Error::new(
                 ErrorKind::Stopped,
@@ -78,9 +69,14 @@ impl Load<'_> {
         }
     }
 
-    pub(super) fn account_for_widening(&self, widened: Widened, tally: &mut Tally) -> Reached {
+    pub(super) fn account_for_rewrite(
+        &self,
+        rewritten: Option<Rewritten>,
+        tally: &mut Tally,
+    ) -> Reached {
         self.has_begun.set(true);
-        let Widened::Done { widenings, unmet } = widened else { return Reached::Deadline };
+        let Some(Rewritten { recipe, .. }) = rewritten else { return Reached::Deadline };
+        let Recipe::Widen(Widen { widenings, unmet, .. }) = recipe else { return Reached::End };
         for widening in widenings {
             tracing::info!("widened {widening}");
             tally.count_widened(widening.to_string());
@@ -94,9 +90,4 @@ impl Load<'_> {
         }
         Reached::End
     }
-}
-
-/// Goes on with the widening that an earlier owner of `batch` saved.
-pub(super) async fn resume(batch: &OpenBatch<'_>) -> Result<(Prepared, Widened)> {
-    batch.saved::<Widener>().await?.prepare(batch).await
 }

@@ -138,7 +138,7 @@ impl Inspector {
         let file = self.loader.source_file(&location, supplied.unwrap_or_default());
         let base = base.clone();
         let lookups = self.loader.latest_lookups(&mut Manifest::default()).await?;
-        let shaper = self.loader.shaper("", table, &lookups).await?;
+        let shaper = self.loader.shaper("", None, table, &lookups).await?;
         let settings = self.settings.clone();
 
         let pinned = Pinned {
@@ -183,7 +183,8 @@ fn read_twice(
         shaper.room.check(&[&chunk], &decoded.findings, [base, &schema])?;
         let shaped = shaper.shape(&chunk, decoded, &schema, &location);
         let shaped = shaped.map_err(|error| error.after_rows(output.counts.read))?;
-        let stored = shaped.schema.as_ref().unwrap_or(&schema).columns.iter();
+        let stored =
+            shaped.schema.as_ref().unwrap_or(&schema).columns.iter().filter(|it| !it.is_dropped());
         let names: Vec<_> = stored.map(|column| column.name.as_str()).chain([RESCUED]).collect();
         add_rows(&shaped.rows.batch, &names, extent.rows, &mut rows)?;
         output.add(shaped.counts, shaped.findings, shaped.schema);

@@ -37,6 +37,8 @@ pub struct Status {
     pub held: Vec<HeldFile>,
     /// Counts those that `held` leaves out too.
     pub held_count: usize,
+    /// The rows that were loaded under other options than the job has now.
+    pub outdated_rows: u64,
 }
 
 /// Which held files a [`Status`] lists.
@@ -71,7 +73,12 @@ impl Inspector {
         let (control, head, (held, held_count)) =
             futures::try_join!(self.scheduler.control(), self.ledger.find_head(), held)?;
         let now = self.runtime.now();
-        let loaded_at = head.and_then(|head| head.value.loaded_at);
+        let loaded_at = head.as_ref().and_then(|head| head.value.loaded_at);
+        let options = self.settings.shaping_digest();
+        let counts = head.iter().flat_map(|head| &head.value.rows_by_options);
+        let outdated =
+            counts.filter(|(theirs, _)| **theirs != options && self.settings.can_reload());
+        let outdated_rows = outdated.map(|(_, rows)| rows.unsigned_abs()).sum();
         let stale_after = self.settings.triggers.stale_after;
         let last_run = self.last_ended_run().await?;
 
@@ -91,6 +98,7 @@ impl Inspector {
             queued: control.waiting.into_iter().map(|waiting| waiting.run.to_string()).collect(),
             held,
             held_count,
+            outdated_rows,
         })
     }
 

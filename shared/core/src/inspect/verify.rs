@@ -38,7 +38,8 @@ pub struct Verification {
 #[derive(Clone, Debug, Serialize)]
 pub struct Difference {
     /// `missing_rows`, `duplicated_rows`, `unexpected_rows`, `missing_data_file`,
-    /// `damaged_data_file`, `unexpected_data_file`, `not_loaded`, `held` or `differs_from_database`.
+    /// `damaged_data_file`, `unexpected_data_file`, `not_loaded`, `held`, `differs_from_database`
+    /// or `unfinished_erasure`.
     pub kind: &'static str,
     pub file: String,
     pub reason: String,
@@ -52,6 +53,17 @@ impl Inspector {
             .committer
             .until_committed(deadline, async || self.verify_table(deadline).await)
             .await?;
+        if self.maintenance.must_purge(&self.ledger.head().await?.value).await? {
+            let reason = format!(
+                "the rows have left the table, and their traces have not. Repeat the erasure, or run `lakemark compact {}`",
+                shell_word(&self.settings.name)
+            );
+            found.differences.push(Difference {
+                kind: "unfinished_erasure",
+                file: "the table".to_owned(),
+                reason,
+            });
+        }
         if self.settings.files().is_some() {
             found.differences.extend(self.verify_source(deadline).await?);
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{JobLedger, SHARDS, Stored, shard_kind};
 use crate::{
     Error, Result,
-    model::{BatchId, RunId, Time, WorkerId},
+    model::{BatchId, RunId, Time, WorkerId, error::shell_word},
     ports::Key,
 };
 
@@ -56,7 +56,9 @@ pub(crate) enum BatchKind {
     Adopt,
     Compact,
     Rewind,
-    Retype,
+    /// It changes the table's columns or partitions, or erases rows.
+    #[serde(rename = "retype")]
+    Rewrite,
 }
 
 /// Never deleted. Scans read these by the thousand, so what is usual is left out.
@@ -70,7 +72,7 @@ pub(crate) struct Batch {
     pub(crate) generation: u64,
     /// The end of the lease while it is open; later, when it was published.
     pub(crate) time: Time,
-    /// The head's sequence at which it was published.
+    /// The head's sequence at which it was published. Until then, the last that it has seen finished.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) sequence: u64,
     /// It adds or removes data files, or changes the schema.
@@ -95,6 +97,9 @@ pub(crate) struct Batch {
     /// How many of its owners let their lease run out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) deaths: u32,
+    /// For a load: the digest of the options that shaped its rows.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) options: String,
 }
 
 impl Batch {
@@ -130,10 +135,10 @@ impl JobLedger {
             .collect())
     }
 
-    /// The batches that are changing types now, or were until their leases ran out.
-    pub(crate) async fn open_retypes(&self) -> Result<Vec<(BatchId, Batch)>> {
+    /// The batches that are rewriting the table now, or were until their leases ran out.
+    pub(crate) async fn open_rewrites(&self) -> Result<Vec<(BatchId, Batch)>> {
         let pending = self.batches(&self.pending_ids().await?).await?.into_iter();
-        let is_one = |batch: &Batch| batch.kind == BatchKind::Retype && batch.state == State::Open;
+        let is_one = |batch: &Batch| batch.kind == BatchKind::Rewrite && batch.state == State::Open;
         Ok(pending
             .map(|(id, batch)| (id, batch.value))
             .filter(|(_, batch)| is_one(batch))
@@ -149,8 +154,9 @@ impl JobLedger {
 
     pub(crate) fn missing_batch(&self, id: &BatchId) -> Error {
         Error::blocked(format!(
-            "the ledger of job {:?} has lost batch {id}. Restore the ledger from a backup",
-            self.job
+            "the ledger of job {:?} has lost batch {id}. Rebuild it with `lakemark recover {}`",
+            self.job,
+            shell_word(&self.job)
         ))
     }
 

@@ -7,7 +7,7 @@ use super::{JobLedger, SHARDS, Stored, batch::is_default, shard_kind};
 use crate::{
     Result,
     model::{BatchId, RunId},
-    ports::Key,
+    ports::{Key, Span},
 };
 
 /// One batch's claim on one version of a file. It counts only while that batch is published.
@@ -32,6 +32,13 @@ pub(crate) struct Bookmark {
     /// What counted when `entry` was written. Never a held entry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) previous: Option<Entry>,
+}
+
+/// The ledger's item for a content hash: the file that has this content, and the batch that entered it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Holder {
+    pub(crate) key: String,
+    pub(crate) batch: BatchId,
 }
 
 /// Whose bookmarks are meant.
@@ -78,6 +85,28 @@ impl JobLedger {
         keys: &[&str],
     ) -> Result<Vec<Option<Stored<Bookmark>>>> {
         self.get_sharded(&scope.kind(), keys).await
+    }
+
+    /// Some key that starts with `prefix` and has a bookmark.
+    pub(crate) async fn any_bookmark(&self, prefix: &str) -> Result<Option<String>> {
+        // DynamoDB takes no empty key.
+        let between = Some((prefix.to_owned(), format!("{prefix}{}", char::MAX)))
+            .filter(|_| !prefix.is_empty());
+        for shard in 0..SHARDS {
+            let span = Span {
+                between: between.clone(),
+                limit: Some(1),
+                ..self.span(&shard_kind(&Scope::Job.kind(), shard))
+            };
+            if let Some((key, _)) = self.range_raw(&span).await?.pop() {
+                return Ok(Some(key));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn content_key(&self, hash: &str) -> Key {
+        self.sharded_key("content", hash)
     }
 
     /// Deletes the bookmarks of a run that ended long ago.

@@ -1,14 +1,18 @@
 //! The head: the one item that puts a job's commits in order, and ties the ledger to its table.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use super::{JobLedger, Stored};
+use super::{Batch, JobLedger, Manifest, Stored, is_default};
 use crate::{
     Error, Result,
-    config::TableFormat,
-    model::{BatchId, Time, WorkerId},
+    config::{Settings, TableFormat},
+    model::{BatchId, Time, WorkerId, digest::short_hash, error::shell_word},
     ports::Key,
 };
+
+const PLAN_HASH_BITS: u32 = 24;
 
 /// Every commit of a job is first a conditional write to this item.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,6 +42,12 @@ pub(crate) struct Head {
     pub(crate) is_adopting: bool,
     /// When the table last gained rows.
     pub(crate) loaded_at: Option<Time>,
+    /// The table's rows, by the [options](super::Batch::options) of their batches.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) rows_by_options: BTreeMap<String, i64>,
+    /// The name of the work file that has the job's erasures; empty if there are none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) erasures: String,
 }
 
 /// What becomes of some sealed batches.
@@ -56,6 +66,52 @@ pub(crate) struct Lease {
 }
 
 impl Head {
+    /// That of a job which has committed nothing.
+    pub(crate) fn new(table_id: String, settings: &Settings) -> Self {
+        Self {
+            table_id,
+            format: settings.table_format,
+            partition_by: settings.partition_by.clone(),
+            generation: 0,
+            sequence: 0,
+            txn: 0,
+            plan: None,
+            lease: None,
+            checkpointed_by: BatchId::default(),
+            retyped: 0,
+            is_adopting: false,
+            loaded_at: None,
+            rows_by_options: BTreeMap::new(),
+            erasures: String::new(),
+        }
+    }
+
+    /// The sequence of the last plan that is finished.
+    pub(crate) fn finished_sequence(&self) -> u64 {
+        self.sequence - u64::from(self.plan.is_some())
+    }
+
+    /// Counts the rows of a published batch. `options_of` has the options of the batches whose rows it
+    /// takes out.
+    pub(crate) fn count_rows<'a>(
+        &mut self,
+        batch: &'a Batch,
+        manifest: &Manifest,
+        options_of: impl Fn(&str) -> Option<&'a str>,
+    ) {
+        let added = manifest
+            .files
+            .values()
+            .map(|record| (batch.options.as_str(), record.rows.cast_signed()));
+        let removed = manifest.removed_rows.iter().filter_map(|(id, files)| {
+            Some((options_of(id)?, -files.values().sum::<u64>().cast_signed()))
+        });
+        for (options, rows) in added.chain(removed).filter(|(options, _)| !options.is_empty()) {
+            *self.rows_by_options.entry(options.to_owned()).or_default() += rows;
+        }
+        self.rows_by_options.retain(|_, rows| *rows > 0);
+    }
+
     /// Whether `worker` need not wait for anyone.
     pub(crate) fn is_free_for(&self, worker: &WorkerId, now: Time) -> bool {
         self.lease.as_ref().is_none_or(|lease| lease.holder == *worker || lease.until <= now)
@@ -64,6 +120,24 @@ impl Head {
     /// The name of the table's `txn` that counts this job's commits.
     pub(crate) fn app_id(&self) -> String {
         format!("lakemark/{}", self.table_id)
+    }
+
+    /// The `txn` that records whose plan the last commit was. See [`Self::plan_mark`].
+    pub(crate) fn plan_id(&self) -> String {
+        format!("{}/plan", self.app_id())
+    }
+
+    /// `txn`, followed by a hash of the plan's batches. A ledger that was restored makes another plan
+    /// for a `txn` that the table has already, and must not take that commit for its own.
+    pub(crate) fn plan_mark(&self) -> u64 {
+        let ids: String = self.plan.iter().flat_map(|plan| &plan.publish).map(|id| &**id).collect();
+        self.txn << PLAN_HASH_BITS | short_hash(ids.as_bytes()) >> (u64::BITS - PLAN_HASH_BITS)
+    }
+
+    /// Whether `mark` is that of another plan for the same commit. The first release made no marks.
+    pub(crate) fn is_rival(&self, mark: u64) -> bool {
+        let is_planned = self.plan.as_ref().is_some_and(|plan| plan.writes_table);
+        is_planned && mark >> PLAN_HASH_BITS == self.txn && mark != self.plan_mark()
     }
 
     /// The `txn` that records the last swap to be applied, as opposed to refused.
@@ -93,8 +167,10 @@ impl JobLedger {
     pub(crate) fn never_ran(&self) -> Error {
         Error::blocked(format!(
             "job {:?} has loaded nothing in this state. \
-             Check `state`, or start with `lakemark run {}`",
-            self.job, self.job
+             Check `state`, or start with `lakemark run {1}`. If its ledger is lost, \
+             rebuild that with `lakemark recover {1}`",
+            self.job,
+            shell_word(&self.job)
         ))
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use lakemark_formats::{Schema, Type, Widening};
+use lakemark_formats::{Field, Schema, Type, Widening};
 use serde::{
     Deserialize, Serialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -36,6 +36,10 @@ pub(crate) struct Manifest {
     /// It is added to the text when that is written, and checked before it is parsed.
     #[serde(rename = "lakemarkChecksum", skip_serializing)]
     pub(crate) _checksum: IgnoredAny,
+    /// The batch's status as it was sealed, for a ledger that has to be rebuilt. The first release
+    /// wrote none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) status: Option<Batch>,
     /// By key.
     pub(crate) files: BTreeMap<String, FileRecord>,
     pub(crate) adds: Vec<DataFile>,
@@ -56,6 +60,16 @@ pub(crate) struct Manifest {
     pub(crate) retype: Option<(String, Type)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) widened: Vec<Widening>,
+    /// Columns by the names that they had, each as it is from now on. `None` takes one out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) altered: Vec<(String, Option<Field>)>,
+    /// What the schema's history is to say of that.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) alteration: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) partitioning: Option<Partitioning>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) erasure: Option<Erasure>,
     /// The columns that a derived or copied table has from now on, in place of all that it had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) schema: Option<Schema>,
@@ -124,6 +138,25 @@ pub(crate) struct SourceCheckpoint {
     pub(crate) key: Vec<String>,
 }
 
+/// How the table is partitioned from now on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Partitioning {
+    pub(crate) columns: Vec<String>,
+    /// The column and the unit of each of those that Iceberg derives from a date by itself.
+    pub(crate) hidden: Vec<(String, String)>,
+    /// Every row has the columns and the values that it had.
+    pub(crate) keeps_rows: bool,
+}
+
+/// Says that a batch erases rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Erasure {
+    /// The same whenever the same values are erased from this table.
+    pub(crate) id: String,
+    /// See [`Head::erasures`].
+    pub(crate) file: String,
+}
+
 /// The batches that a rewind undoes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Rewound {
@@ -174,17 +207,36 @@ impl Manifest {
             .collect()
     }
 
-    /// Whether it gives the table's columns other types, and so must replace every data file.
-    pub(crate) fn changes_types(&self) -> bool {
-        self.retype.is_some() || self.schema.is_some() || !self.widened.is_empty()
+    /// Whether it changes the table's columns or partitions, and so must replace every data file.
+    pub(crate) fn changes_layout(&self) -> bool {
+        self.retype.is_some()
+            || self.schema.is_some()
+            || self.partitioning.is_some()
+            || !(self.widened.is_empty() && self.altered.is_empty())
     }
 
-    /// The table's schema once it is published.
+    /// Whether it removes data files or may, and so is a commit by itself.
+    pub(crate) fn is_swap(&self) -> bool {
+        !self.removes.is_empty() || self.changes_layout() || self.erasure.is_some()
+    }
+
+    pub(crate) fn writes_table(&self) -> bool {
+        self.is_swap() || !self.adds.is_empty() || self.shows_columns
+    }
+
+    /// The table's schema once it is published. `schema` may have followed the table there already.
     pub(crate) fn applied_to(&self, schema: Schema) -> Schema {
-        match (&self.retype, &self.schema) {
+        let mut schema = match (&self.retype, &self.schema) {
             (Some((column, ty)), _) => schema.retyped(column, ty),
             (None, new) => new.clone().unwrap_or_else(|| schema.widened(&self.widened)),
+        };
+        for (name, new) in &self.altered {
+            let is_it = |it: &Field| it.name == *name || new.iter().any(|new| it.name == new.name);
+            let place = schema.columns.iter().position(is_it).unwrap_or(schema.columns.len());
+            schema.columns.retain(|column| !is_it(column));
+            schema.columns.splice(place..place, new.clone());
         }
+        schema
     }
 
     fn record_of(&mut self, origin: &str) -> &mut FileRecord {
@@ -210,8 +262,8 @@ impl Manifest {
 #[derive(Clone)]
 pub(crate) struct Manifests {
     pub(super) ledger: JobLedger,
-    store: Arc<dyn Store>,
-    work_folder: String,
+    pub(super) store: Arc<dyn Store>,
+    pub(super) work_folder: String,
     /// The manifest written last, by location: its writer is usually its publisher too.
     last: Arc<Mutex<Option<Written>>>,
 }

@@ -7,9 +7,12 @@ mod head;
 mod held;
 mod manifest;
 mod quarantine;
+mod rebuild;
+mod redact;
 mod roster;
 mod run;
 mod schema;
+mod schema_copy;
 mod slot;
 #[cfg(test)]
 mod tests;
@@ -18,19 +21,21 @@ mod upkeep;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub(crate) use batch::{Batch, BatchKind, State, is_default};
-pub(crate) use bookmark::{Bookmark, Entry, Hold, Scope};
+pub(crate) use bookmark::{Bookmark, Entry, Hold, Holder, Scope};
 pub(crate) use counts::{Counts, flat_counts};
 use futures::future::try_join_all;
 pub(crate) use head::{Head, Lease, Plan};
 pub use held::HeldFile;
 pub(crate) use held::MAX_COUNTED;
 pub(crate) use manifest::{
-    FileOutcome, FileRecord, Manifest, Manifests, Rewound, SourceCheckpoint,
+    Erasure, FileOutcome, FileRecord, Manifest, Manifests, Partitioning, Rewound, SourceCheckpoint,
 };
 pub(crate) use quarantine::Quarantine;
+pub(crate) use rebuild::{Found, Rebuilt};
 pub(crate) use roster::{Enrolment, MemberLedger};
 pub use schema::SchemaChange;
 pub(crate) use schema::StoredSchema;
+pub(crate) use schema_copy::SchemaOf;
 use serde::{Serialize, de::DeserializeOwned};
 pub(crate) use slot::{SlotHold, SlotState};
 pub(crate) use upkeep::{Checked, Sweep, Upkeep};
@@ -41,6 +46,7 @@ use crate::{
         Race, Runtime,
         deadline::Backoff,
         digest::{digest, short_hash},
+        error::shell_word,
     },
     ports::{Item, Key, Ledger, Span, Write, Written},
 };
@@ -88,24 +94,27 @@ fn shard_kind(kind: &str, shard: u64) -> String {
 /// One job's items in the ledger.
 #[derive(Clone)]
 pub(crate) struct JobLedger {
+    /// For messages.
     job: String,
+    /// What its keys start with.
+    stored_name: String,
     port: Arc<dyn Ledger>,
     runtime: Runtime,
 }
 
 impl JobLedger {
     pub(crate) fn new(job: &str, port: Arc<dyn Ledger>, runtime: Runtime) -> Self {
-        Self { job: job.to_owned(), port, runtime }
+        Self { job: job.to_owned(), stored_name: job.to_owned(), port, runtime }
     }
 
-    /// The items of another job in the same ledger.
-    pub(crate) fn for_job(&self, job: &str) -> Self {
-        Self { job: job.to_owned(), ..self.clone() }
+    /// The items of another job in the same ledger, which has them under `stored_name`.
+    pub(crate) fn for_job(&self, job: &str, stored_name: &str) -> Self {
+        Self { job: job.to_owned(), stored_name: stored_name.to_owned(), ..self.clone() }
     }
 
     /// The key of this job's item `name`, of a kind that has one partition.
     pub(crate) fn key(&self, kind: &str, name: &str) -> Key {
-        Key { partition: format!("{}#{kind}", self.job), sort: sort_key(name) }
+        Key { partition: format!("{}#{kind}", self.stored_name), sort: sort_key(name) }
     }
 
     /// For kinds of item that every worker writes.
@@ -131,8 +140,10 @@ impl JobLedger {
         }
         let damaged = |cause| {
             Error::blocked(format!(
-                "job {:?} has a damaged ledger item ({cause}). Restore the ledger from a backup",
-                self.job
+                "job {:?} has a damaged ledger item ({cause}). Restore the ledger from a backup, \
+                 or rebuild it with `lakemark recover {}`",
+                self.job,
+                shell_word(&self.job)
             ))
         };
         Ok(Stored {

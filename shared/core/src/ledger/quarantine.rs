@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::{BatchKind, Head, Manifests, State};
-use crate::{Result, model::DataFile};
+use crate::{Result, model::DataFile, ports::list_all};
 
 /// Manifests are read this many at a time, which bounds memory.
 const MANIFESTS_PER_READ: usize = 256;
@@ -22,7 +22,7 @@ pub(crate) struct Quarantine {
 
 impl Quarantine {
     pub(crate) fn is_live(&self, batch: &str, key: &str) -> bool {
-        self.sequences.get(batch) >= self.replaced_at.get(key)
+        self.sequences.get(batch).is_some_and(|own| Some(own) >= self.replaced_at.get(key))
     }
 }
 
@@ -47,6 +47,7 @@ impl Manifests {
                 // A rewind does not bring back the rows that a batch replaced.
                 if manifest.replaces_all {
                     quarantine.files.clear();
+                    quarantine.sequences.clear();
                 }
                 quarantine
                     .replaced_at
@@ -56,6 +57,16 @@ impl Manifests {
                     quarantine.files.extend(manifest.quarantined.iter().cloned());
                     quarantine.sequences.insert(id.to_string(), sequence);
                 }
+            }
+        }
+        // An erasure rewrites them where they are.
+        if !head.erasures.is_empty() && !quarantine.files.is_empty() {
+            let root = format!("{}quarantine/rows/", self.work_folder);
+            let listed = list_all(self.store.as_ref(), &root, None).await?.into_iter();
+            let sizes: BTreeMap<_, _> =
+                listed.map(|object| (object.location, object.size)).collect();
+            for file in &mut quarantine.files {
+                file.size = sizes.get(&file.location(&root)).copied().unwrap_or(file.size);
             }
         }
         Ok(quarantine)

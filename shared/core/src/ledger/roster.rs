@@ -48,7 +48,15 @@ pub(crate) struct Enrolment {
 impl JobLedger {
     /// Names that differ only in case have one key, so that the ledger refuses the second.
     pub(crate) fn enrolment_key(&self, member: &str) -> Key {
-        self.key(KIND, member.strip_prefix(&self.job).unwrap_or(member).to_lowercase().as_str())
+        self.key(
+            KIND,
+            member
+                .strip_prefix(&self.job)
+                .or(member.strip_prefix(&self.stored_name))
+                .unwrap_or(member)
+                .to_lowercase()
+                .as_str(),
+        )
     }
 
     pub(crate) async fn roster(&self) -> Result<Vec<(Key, Stored<Enrolment>)>> {
@@ -96,6 +104,10 @@ impl Ledger for MemberLedger {
 
     async fn range(&self, span: &Span) -> Result<Vec<(String, Item)>> {
         self.family.port.range(span).await
+    }
+
+    async fn purge(&self) -> Result<()> {
+        self.family.port.purge().await
     }
 
     async fn write(&self, writes: &[Write]) -> Result<Vec<Written>> {

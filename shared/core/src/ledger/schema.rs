@@ -67,7 +67,7 @@ impl JobLedger {
         self.key("job", "source schema")
     }
 
-    /// Records the new types of the batch at `sequence`, unless a finisher has already.
+    /// Records the new columns of the batch at `sequence`, unless a finisher has already.
     pub(crate) async fn record_retype(
         &self,
         sequence: u64,
@@ -80,6 +80,7 @@ impl JobLedger {
                 .filter(|stored| stored.retyped < sequence)?;
             let change = match &manifest.retype {
                 Some((column, ty)) => format!("retyped {column} to {ty}"),
+                None if !manifest.alteration.is_empty() => manifest.alteration.clone(),
                 None if manifest.widened.is_empty() => {
                     "took the columns of its query or source".to_owned()
                 }

@@ -54,7 +54,7 @@ pub(crate) enum Checked {
 }
 
 impl JobLedger {
-    fn upkeep_key(&self) -> Key {
+    pub(super) fn upkeep_key(&self) -> Key {
         self.key("job", "upkeep")
     }
 

@@ -199,7 +199,7 @@ fn make_room(
         )));
     }
 
-    let field = |(name, ty): (String, Type)| Field { source: name.clone(), name, ty };
+    let field = |(name, ty): (String, Type)| Field::new(&name, ty);
     let stored = columns.into_iter().map(field).collect::<Vec<_>>();
     let mut shape = Shape::default();
     let of_folders = folders.iter().map(|(name, _)| field((name.clone(), Type::String)));

@@ -96,6 +96,9 @@ impl Maintenance {
         let before = self.runtime.now() - self.settings.compaction.min_age;
         let ripe = Ripe { before, made: BTreeMap::new(), faulty, key };
         if !dry_run {
+            if self.must_purge(&head.value).await? {
+                self.purge(deadline).await?.iter().for_each(|left| tracing::warn!("{left}"));
+            }
             self.compact_in_steps(ripe, &mut done, deadline).await?;
             if done.finished {
                 self.ledger

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{FileRows, Maintenance, mark::claim, reload::Reloadable, rewind::lost_file};
+use super::{FileRows, Maintenance, mark::claim, reloadable::Reloadable, rewind::lost_file};
 use crate::{
     Deadline, Error, Failure, Result,
     commit::{Begin, Claim, FileStatus, OpenBatch},

@@ -8,7 +8,7 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::{Maintenance, reload::Reloadable};
+use super::{Maintenance, reloadable::Reloadable};
 use crate::{
     Deadline, Error, Failure, Result,
     commit::OpenBatch,
@@ -59,7 +59,7 @@ impl RewindRequest {
             BatchKind::Load | BatchKind::Replay => true,
             BatchKind::Skip | BatchKind::Unload => self.include_skipped,
             BatchKind::Adopt => self.include_adopted && !self.keep_output,
-            BatchKind::Compact | BatchKind::Rewind | BatchKind::Retype => false,
+            BatchKind::Compact | BatchKind::Rewind | BatchKind::Rewrite => false,
         }
     }
 }

@@ -6,7 +6,14 @@ async fn a_retype_names_only_the_files_held_for_its_column() {
     memory.load("", &[("a.csv", "id,id2\n1,1\n")]).await;
     memory.load("", &[("b.csv", "id,id2\nx,2\n"), ("c.csv", "id,id2\n3,y\n")]).await;
 
-    let retyped = memory.job("").retype("id", "string", false, &Deadline::default()).await;
+    let retyped = memory
+        .job("")
+        .alter(
+            &[crate::ColumnChange::retype("id", crate::Type::String)],
+            false,
+            &Deadline::default(),
+        )
+        .await;
     assert_eq!(retyped.unwrap().held, ["/landing/b.csv"]);
 }
 

@@ -35,7 +35,7 @@ impl From<HoldCode> for Cause {
 
 impl Cause {
     pub(crate) fn concerns(&self, column: &str) -> bool {
-        self.columns.iter().any(|path| is_within(path, column))
+        self.columns.iter().any(|path| is_within(path, column) || is_within(column, path))
     }
 }
 

@@ -14,6 +14,7 @@ pub struct Column {
 pub(crate) fn columns<'a>(fields: impl IntoIterator<Item = &'a Field>) -> Vec<Column> {
     fields
         .into_iter()
+        .filter(|field| !field.is_dropped())
         .map(|field| Column { name: field.name.clone(), ty: field.ty.to_string() })
         .collect()
 }

@@ -8,7 +8,7 @@ use arrow::{
     datatypes::{DataType, Date32Type, Fields, TimestampMicrosecondType},
 };
 use chrono::{DateTime, NaiveDate, NaiveDateTime, Offset, TimeZone};
-use lakemark_formats::{FOLDER_DAYS, Field, Schema, Type, Tz};
+use lakemark_formats::{FOLDER_DAYS, Field, Schema, Type, Tz, same_name};
 
 use super::rows::{rescue, with_columns};
 use crate::{Error, Result};
@@ -41,6 +41,20 @@ impl DatePart {
         })?;
         let may_hide = is_iceberg && matches!(zone, Tz::UTC | Tz::Etc__UTC);
         Ok(Some(Self { of: of.trim().to_owned(), name, pattern, zone, may_hide }))
+    }
+
+    /// The `unit` of the column `of`, as Iceberg hides it. `None` if that is no part of a date.
+    pub(crate) fn hidden(of: &str, unit: &str) -> Option<Self> {
+        let (name, pattern) = PARTS.into_iter().find(|(known, _)| *known == unit)?;
+        Some(Self { of: of.to_owned(), name, pattern, zone: Tz::UTC, may_hide: true })
+    }
+
+    /// Whether `name` is what a part of one of `columns` would be called.
+    pub(crate) fn may_be_called(name: &str, columns: &Fields) -> bool {
+        let mut dates = columns.iter().filter(|column| column.data_type().is_temporal());
+        dates.any(|date| {
+            PARTS.iter().any(|(unit, _)| same_name(&Self::column_for(date.name(), unit), name))
+        })
     }
 
     /// Iceberg allows one hidden partition for each column, so the coarser `parts` stay columns.
@@ -133,7 +147,7 @@ impl DatePart {
         schema.column(&written).map_or(written, |column| column.name.clone())
     }
 
-    fn source_in<'a>(&'a self, schema: &'a Schema) -> &'a str {
+    pub(crate) fn source_in<'a>(&'a self, schema: &'a Schema) -> &'a str {
         schema.column(&self.of).map_or(&self.of, |column| &column.name)
     }
 

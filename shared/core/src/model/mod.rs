@@ -40,7 +40,7 @@ pub use outcome::{Creation, Race};
 pub(crate) use path_date::path_date;
 pub(crate) use path_pattern::PathPattern;
 pub use runtime::{Clock, Random, Time};
-pub(crate) use runtime::{Runtime, id_prefix};
+pub(crate) use runtime::{Runtime, id_prefix, time_of_id};
 pub(crate) use schedule::Schedule;
 pub(crate) use search::first_not;
 pub use table_name::TableName;

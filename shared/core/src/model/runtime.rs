@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDateTime, Utc};
+
+const ID_TIME: &str = "%Y%m%dT%H%M%S%3f";
 
 /// An instant, by whichever machine's clock took it.
 pub type Time = DateTime<Utc>;
@@ -45,5 +47,10 @@ impl Runtime {
 
 /// What the ids made at `time` start with.
 pub(crate) fn id_prefix(time: Time) -> String {
-    time.format("%Y%m%dT%H%M%S%3f").to_string()
+    time.format(ID_TIME).to_string()
+}
+
+/// When `id` was made, or `None` if it is no id of Lakemark's.
+pub(crate) fn time_of_id(id: &str) -> Option<Time> {
+    Some(NaiveDateTime::parse_from_str(id.split_once('-')?.0, ID_TIME).ok()?.and_utc())
 }

@@ -64,4 +64,9 @@ pub trait Ledger: Send + Sync {
     /// Independent writes to distinct keys, with one outcome each. After an error, any of them may
     /// have landed.
     async fn write(&self, writes: &[Write]) -> Result<Vec<Written>>;
+
+    /// Destroys what its storage still has of items that were replaced or deleted.
+    async fn purge(&self) -> Result<()> {
+        Ok(())
+    }
 }

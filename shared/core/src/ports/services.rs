@@ -57,6 +57,8 @@ pub struct CatalogTable {
     pub partition_by: Vec<String>,
     /// Those that the catalog may lack, or have with another location or other columns.
     pub partitions: Vec<Partition>,
+    /// Those are all that the table has.
+    pub drops_other_partitions: bool,
 }
 
 /// One folder of a plain Parquet table.

@@ -13,7 +13,7 @@ mod splice;
 #[cfg(test)]
 mod tests;
 mod upsert;
-mod widen;
+mod whole;
 
 use std::collections::BTreeSet;
 
@@ -24,7 +24,9 @@ pub(crate) use loss::Loss;
 pub(crate) use origins::{Found, Origins};
 pub(crate) use rewriter::Rewriter;
 pub(crate) use upsert::{AtDeadline, Merge, fill_unchanged};
-pub(crate) use widen::{Widened, Widener};
+pub(crate) use whole::{
+    Alter, Counts, Erase, Recipe, Repartition, Rewritten, TableRewrite, Turn, Widen,
+};
 
 use crate::{
     Error, ErrorKind, Result,

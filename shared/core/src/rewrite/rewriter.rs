@@ -33,7 +33,7 @@ impl<'a> Rewriter<'a> {
         let committer = batch.committer;
         let Some(table) = committer.checked_table(head).await? else { return Ok(None) };
         let reader =
-            TableReader::of(&committer.io, &committer.settings.target, &table)?.for_rewriting(None);
+            TableReader::of(&committer.io, &committer.settings.target, &table)?.for_rewriting();
         Ok(Some(Self { batch, table, reader }))
     }
 
@@ -72,28 +72,27 @@ impl<'a> Rewriter<'a> {
         Ok(())
     }
 
-    /// Makes `manifest` remove the rows for which `goes` says so, as `reader` gives them.
+    /// Makes `manifest` remove the rows of `files` for which `goes` says so, as `reader` gives them.
     pub(crate) async fn take_out_where(
         &self,
         reader: &TableReader,
+        files: Vec<DataFile>,
         goes: impl Fn(&RecordBatch) -> Result<Vec<bool>>,
         manifest: &mut Manifest,
     ) -> Result<()> {
-        let files: Vec<_> = self.table.files().cloned().collect();
-        let mut marks = vec![(RowSet::default(), 0); files.len()];
-        let mut batches = reader.rows(files.clone());
-        while let Some((index, rows)) = batches.try_next().await? {
-            let (marked, next_row) = &mut marks[index];
-            let numbered = (*next_row..).zip(goes(&rows)?);
-            numbered.filter(|(_, goes)| *goes).for_each(|(row, _)| marked.insert(row));
-            *next_row += rows.num_rows() as u64;
-        }
+        let marked = mark_where(reader, &self.batch.committer.settings.target, files, goes).await?;
+        self.take_out_marked(
+            marked.into_iter().filter(|it| !it.goes.is_empty()).collect(),
+            manifest,
+        )
+        .await
+    }
 
-        let root = &self.batch.committer.settings.target;
-        let marks = files.into_iter().zip(marks).filter(|(_, (goes, _))| !goes.is_empty());
-        let marked = marks
-            .map(|(file, (goes, _))| Marked { place: Located { root: root.clone(), file }, goes });
-        let marked: Vec<_> = marked.collect();
+    pub(super) async fn take_out_marked(
+        &self,
+        marked: Vec<Marked>,
+        manifest: &mut Manifest,
+    ) -> Result<()> {
         if !marked.is_empty() {
             self.table.check_removable()?;
         }
@@ -130,4 +129,24 @@ pub(super) async fn mark(
         }
     }
     Ok(marks.into_iter().map(|(goes, _)| goes).collect())
+}
+
+/// Each of `files`, which are in `root`, with the rows for which `goes` says so.
+pub(super) async fn mark_where(
+    reader: &TableReader,
+    root: &str,
+    files: Vec<DataFile>,
+    goes: impl Fn(&RecordBatch) -> Result<Vec<bool>>,
+) -> Result<Vec<Marked>> {
+    let mut marks = vec![(RowSet::default(), 0); files.len()];
+    let mut batches = reader.rows(files.clone());
+    while let Some((index, rows)) = batches.try_next().await? {
+        let (marked, next_row) = &mut marks[index];
+        let numbered = (*next_row..).zip(goes(&rows)?);
+        numbered.filter(|(_, goes)| *goes).for_each(|(row, _)| marked.insert(row));
+        *next_row += rows.num_rows() as u64;
+    }
+    let marked =
+        |(file, (goes, _))| Marked { place: Located { root: root.to_owned(), file }, goes };
+    Ok(files.into_iter().zip(marks).map(marked).collect())
 }

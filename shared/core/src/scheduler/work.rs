@@ -73,7 +73,11 @@ impl Work {
 impl Scheduler {
     /// An error means that the same work is to be tried again.
     pub(crate) async fn work(&self, work: Work, deadline: &Deadline) -> Result<Worked> {
-        if let Some(members) = self.members.as_ref().filter(|_| work.job != self.settings.name) {
+        if let Some(members) = self
+            .members
+            .as_ref()
+            .filter(|_| ![&self.settings.name, &self.settings.ledger_name].contains(&&work.job))
+        {
             return Box::pin(members.named(&work.job).await?.work(work, deadline)).await;
         }
         let Work { task, hops, .. } = work;

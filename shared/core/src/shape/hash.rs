@@ -106,7 +106,7 @@ impl Hasher {
             Type::String => {
                 found.insert(path, if is_secret { Leaf::Secret } else { Leaf::Above });
             }
-            Type::Unknown => {}
+            Type::Unknown | Type::Dropped => {}
             _ if is_secret || matches!(ty, Type::Map(..)) => {
                 return Err(Error::config(format!(
                     "`hash` names {path:?}, which the table holds as another type than string. \

@@ -1,9 +1,10 @@
 //! What a job does to rows between decoding and writing. None of it affects a bookmark.
 //!
-//! The order is `filter`, `hash`, `transforms`, `sql`, `expect`, the lineage, and date parts.
+//! The order is erasures, `filter`, `hash`, `transforms`, `sql`, `expect`, the lineage, and date parts.
 
 mod bound;
 mod counts;
+mod erasure;
 mod hash;
 mod lineage;
 mod partitions;
@@ -15,17 +16,18 @@ mod transform;
 use std::sync::Arc;
 
 use arrow::{
-    array::AsArray,
-    array::{BooleanArray, RecordBatch, UInt32Array},
-    compute::{filter, filter_record_batch},
+    array::{AsArray, BooleanArray, RecordBatch, UInt32Array},
+    compute::{filter, filter_record_batch, not},
 };
 use bound::Test;
 pub(crate) use counts::Counts;
+pub(crate) use erasure::{Erasures, REDACTED, erasable_text};
 use hash::Hasher;
 pub use hash::sign;
 use lakemark_formats::{BadRecord, Chunk, Decoded, Findings, RESCUED, Schema, render, retype};
 use lineage::Keys;
 pub(crate) use lineage::{KeyTest, Selection, identities};
+pub(crate) use partitions::rescue_folder_names;
 pub(crate) use query::{QueryStep, ResultFitter};
 pub(crate) use room::Room;
 
@@ -59,6 +61,7 @@ pub(crate) struct Shaper {
     pub(crate) room: Room,
     pub(crate) query: Option<QueryStep>,
     pub(crate) selection: Option<Selection>,
+    pub(crate) erasures: Arc<Erasures>,
 }
 
 /// Some rows, and for each the index of the source's row that it is or was made from.
@@ -137,6 +140,7 @@ impl Shaper {
             room: Room::default(),
             query: None,
             selection: None,
+            erasures: Arc::default(),
         })
     }
 
@@ -157,9 +161,15 @@ impl Shaper {
         schema: &Arc<Schema>,
         key: &str,
     ) -> Result<Shaped> {
-        let Decoded { batch, mut findings, bad_records } = decoded;
+        let Decoded { batch, mut findings, mut bad_records } = decoded;
+        for BadRecord { text, cause, .. } in &mut bad_records {
+            [text, cause].into_iter().try_for_each(|text| self.erasures.redact(text))?;
+        }
         let mut read = batch.num_rows();
-        let mut rows = self.filtered(Rows::of(batch), schema)?;
+        let rescued = rescued_rows(&batch);
+        let kept = self.without_erased(Rows::of(batch), schema)?;
+        findings.forget_rows(rescued - rescued_rows(&kept.batch));
+        let mut rows = self.filtered(kept, schema)?;
         if let Some(hasher) = &self.hasher {
             rows.batch = hasher.apply(rows.batch, schema)?;
         }
@@ -172,10 +182,13 @@ impl Shaper {
             }
         }
         if self.query.is_none() && (self.hasher.is_some() || !transforms.is_empty()) {
-            rows.batch = self.rescue_folder_names(rows.batch, schema)?;
+            rows.batch = rescue_folder_names(rows.batch, schema, &self.settings)?;
         }
 
         let keys = if self.settings.follows() { Keys::followed(chunk)? } else { Keys::One(key) };
+        if !transforms.is_empty() {
+            rows = self.without_erased(rows, schema)?;
+        }
         let mut shaped = self.finish(rows, schema, &keys)?;
         shaped.counts.read = read as u64;
         shaped.counts.bad_records = bad_records.len() as u64;
@@ -197,7 +210,7 @@ impl Shaper {
                 batch = with_columns(&batch, [(column.name.as_str(), values), (RESCUED, rescued)])?;
             }
         }
-        self.finish(Rows::of(batch), schema, &keys)
+        self.finish(self.without_erased(Rows::of(batch), schema)?, schema, &keys)
     }
 
     /// The result of a derived table's query, which `key` stands for.
@@ -207,9 +220,32 @@ impl Shaper {
         schema: &Arc<Schema>,
         key: &str,
     ) -> Result<Shaped> {
-        let mut shaped = self.finish(Rows::of(rows.batch), schema, &Keys::One(key))?;
+        let kept = self.without_erased(Rows::of(rows.batch), schema)?;
+        let mut shaped = self.finish(kept, schema, &Keys::One(key))?;
         shaped.findings.merge_rescues(rows.findings);
         Ok(shaped)
+    }
+
+    /// The indexes of those quarantined `rows` of which the query makes an erased row.
+    pub(crate) fn erased_by_result(
+        &self,
+        rows: &RecordBatch,
+        schema: &Arc<Schema>,
+    ) -> Result<Vec<u32>> {
+        let Some(query) = &self.query else { return Ok(Vec::new()) };
+        let (batch, keys) = Keys::split_off(rows)?;
+        let (made, schema, _) =
+            query.apply(&Rows::of(batch), schema, &keys, &mut Counts::default())?;
+        let erased =
+            self.erasures.find(&made.batch, &schema)?.map(|it| made.only(&it)).transpose()?;
+        Ok(erased.map_or(Vec::new(), |rows| rows.origins.values().to_vec()))
+    }
+
+    fn without_erased(&self, rows: Rows, schema: &Schema) -> Result<Rows> {
+        match self.erasures.find(&rows.batch, schema)? {
+            Some(erased) => rows.only(&not(&erased)?),
+            None => Ok(rows),
+        }
     }
 
     /// Keeps the rows for which the filter is true, and those for which it is unknown because a
@@ -246,12 +282,16 @@ impl Shaper {
         let mut counts = Counts { read: source.origins.len() as u64, ..Counts::default() };
         let (mut rows, made_schema, findings) = match &self.query {
             Some(query) => {
-                let (rows, schema, findings) = query.apply(&source, schema, keys, &mut counts)?;
-                (rows, Some(schema), findings)
+                let (rows, made, findings) = query.apply(&source, schema, keys, &mut counts)?;
+                self.erasures.check_result(&rows.batch, &made, schema)?;
+                (self.without_erased(rows, &made)?, Some(made), findings)
             }
             None => (source.clone(), None, Findings::default()),
         };
         let stored = made_schema.as_ref().unwrap_or(schema);
+        if let Some(erased) = self.erasures.find_keys(&rows.batch, stored)? {
+            rows = rows.only(&not(&erased)?)?;
+        }
         if let Some(selection) = &self.selection {
             rows = selection.among(rows, keys)?;
         }

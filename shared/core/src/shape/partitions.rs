@@ -9,6 +9,7 @@ use lakemark_formats::{FolderCheck, RESCUED, Schema};
 use super::Shaper;
 use crate::{
     Error, Result,
+    config::Settings,
     model::{
         DatePart,
         rows::{is_rescued, rescue, with_columns},
@@ -40,24 +41,23 @@ impl Shaper {
         }
         Ok(())
     }
+}
 
-    /// Decoding has rescued the partition values that cannot name a folder, but those may have
-    /// changed since.
-    pub(super) fn rescue_folder_names(
-        &self,
-        mut rows: RecordBatch,
-        schema: &Schema,
-    ) -> Result<RecordBatch> {
-        let columns = self.settings.partition_by.iter().filter_map(|name| schema.column(name));
-        let names = columns.map(|column| column.name.as_str());
-        let mut check =
-            FolderCheck::new(names.clone(), self.settings.folder_bytes(), rows.num_rows());
-        for name in names {
-            let Some(values) = rows.column_by_name(name).cloned() else { continue };
-            let kept = nullif(&values, &check.unfit(name, &values))?;
-            rows = rescue(&rows, name, &nullif(&values, &is_not_null(&kept)?)?)?;
-            rows = with_columns(&rows, [(name, kept)])?;
-        }
-        Ok(rows)
+/// Rescues the partition values that cannot name a folder. Decoding does so too, but a value may have
+/// changed since, or its column may not have been a partition's then.
+pub(crate) fn rescue_folder_names(
+    mut rows: RecordBatch,
+    schema: &Schema,
+    settings: &Settings,
+) -> Result<RecordBatch> {
+    let columns = settings.partition_by.iter().filter_map(|name| schema.column(name));
+    let names = columns.map(|column| column.name.as_str());
+    let mut check = FolderCheck::new(names.clone(), settings.folder_bytes(), rows.num_rows());
+    for name in names {
+        let Some(values) = rows.column_by_name(name).cloned() else { continue };
+        let kept = nullif(&values, &check.unfit(name, &values))?;
+        rows = rescue(&rows, name, &nullif(&values, &is_not_null(&kept)?)?)?;
+        rows = with_columns(&rows, [(name, kept)])?;
     }
+    Ok(rows)
 }

@@ -156,7 +156,8 @@ impl QueryStep {
         };
         let own = [SOURCE_FILE, RESCUED].into_iter().filter(|name| self.query.mentions(name));
         let own = own.map(|name| ArrowField::new(name, DataType::Utf8, true));
-        let fields: Vec<_> = source.columns.iter().map(field).chain(own).collect();
+        let fields: Vec<_> =
+            source.columns.iter().filter(|it| !it.is_dropped()).map(field).chain(own).collect();
         let input = Arc::new(ArrowSchema::new(fields));
 
         let query =

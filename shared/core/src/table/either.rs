@@ -12,6 +12,7 @@ use super::{RowChange, Snapshot, Table, Transaction};
 use crate::{
     Error, Result,
     model::{Race, Time},
+    ports::Compute,
 };
 
 /// Reads as whichever of two formats finds a table.
@@ -72,6 +73,10 @@ impl Table for Either {
 
     async fn commit(&self, _: Option<Arc<Snapshot>>, _: &Transaction<'_>) -> Result<Race> {
         Err(Error::bug("a table of no known format was written to"))
+    }
+
+    async fn before_erasure(&self, first: u64, compute: &Compute) -> Result<Vec<String>> {
+        self.found().before_erasure(first, compute).await
     }
 
     async fn expired(&self, _: Time) -> Result<Vec<String>> {

@@ -79,6 +79,10 @@ pub(crate) trait Table: Send + Sync {
         Ok(BTreeMap::new())
     }
 
+    /// Makes the versions before an [erasure](Transaction::erasure) unneeded, and returns the locations
+    /// of their metadata, oldest first. No version before `first` is that erasure.
+    async fn before_erasure(&self, first: u64, compute: &Compute) -> Result<Vec<String>>;
+
     /// The locations of the metadata that no reader has needed since `expiry`, oldest first.
     async fn expired(&self, expiry: Time) -> Result<Vec<String>>;
 }

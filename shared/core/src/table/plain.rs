@@ -98,6 +98,10 @@ impl Table for PlainTable {
         self.log.checkpoint(snapshot, expiry, compute).await
     }
 
+    async fn before_erasure(&self, first: u64, compute: &Compute) -> Result<Vec<String>> {
+        self.log.before_erasure(first, compute).await
+    }
+
     async fn expired(&self, expiry: Time) -> Result<Vec<String>> {
         self.log.expired(expiry).await
     }

@@ -11,7 +11,7 @@ use arrow::{
 use futures::{StreamExt, TryStreamExt, stream};
 use lakemark_formats::{
     BATCH, BadContent, Field, Footer, Input, Misfit, ParquetFile, SOURCE_FILE, Schema, Tz,
-    Widening, conform, conform_exactly, widen,
+    Widening, conform, conform_exactly, under_current_names, widen,
 };
 
 use super::{Snapshot, overlay, partition};
@@ -102,8 +102,23 @@ pub(crate) struct TableReader {
     root: String,
     pub(crate) schema: SchemaRef,
     purpose: Purpose,
-    /// For files from before dates were widened to timestamps: those widenings, and their zone.
-    dates: Option<Arc<(Vec<Widening>, Tz)>>,
+    /// For files that no change of the schema has rewritten.
+    later: Option<Arc<LaterSchema>>,
+}
+
+/// What a schema may have been through since some files were written.
+struct LaterSchema {
+    schema: Schema,
+    /// Those of dates to timestamps, and their zone.
+    widenings: Vec<Widening>,
+    zone: Tz,
+}
+
+impl LaterSchema {
+    fn apply(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let rows = under_current_names(rows, &self.schema)?;
+        Ok(widen(&rows, &self.widenings, self.zone)?.unwrap_or(rows))
+    }
 }
 
 /// Decides what becomes of stored values that the schema has no place for.
@@ -111,9 +126,9 @@ pub(crate) struct TableReader {
 enum Purpose {
     /// Other fields are left out, and other types are cast.
     Reading,
-    /// The rows will replace their files, so a file that would lose anything is refused. A column
-    /// that is being `retyped` is given as its file has it instead.
-    Rewriting { retyped: Option<String> },
+    /// The rows will replace their files, so a file that would lose anything is refused. Columns
+    /// that are being `retyped` are given as their file has them instead.
+    Rewriting { retyped: Vec<String> },
 }
 
 impl TableReader {
@@ -123,13 +138,16 @@ impl TableReader {
             root: root.to_owned(),
             schema,
             purpose: Purpose::Reading,
-            dates: None,
+            later: None,
         }
     }
 
-    /// Where `schema` has a timestamp and a file has a date, that means its midnight in `zone`.
-    pub(crate) fn with_dates_in(self, zone: Tz, schema: &Schema) -> Self {
-        Self { dates: Some(Arc::new((schema.widenings_of_dates(), zone))), ..self }
+    /// For files from before `schema` renamed or dropped columns. Where it has a timestamp and a
+    /// file has a date, that means its midnight in `zone`.
+    pub(crate) fn catching_up_with(self, schema: &Schema, zone: Tz) -> Self {
+        let later =
+            LaterSchema { schema: schema.clone(), widenings: schema.widenings_of_dates(), zone };
+        Self { later: Some(Arc::new(later)), ..self }
     }
 
     /// A reader of every column of `table` that has a type.
@@ -146,13 +164,17 @@ impl TableReader {
 
     /// The columns to decode, or `None` for all that a file has.
     pub(super) fn stored_columns(&self) -> Option<Vec<String>> {
-        matches!(self.purpose, Purpose::Reading)
+        (matches!(self.purpose, Purpose::Reading) && self.later.is_none())
             .then(|| self.schema.fields().iter().map(|field| field.name().clone()).collect())
     }
 
     /// See [`Purpose::Rewriting`].
-    pub(crate) fn for_rewriting(self, retyped: Option<&str>) -> Self {
-        Self { purpose: Purpose::Rewriting { retyped: retyped.map(str::to_owned) }, ..self }
+    pub(crate) fn for_rewriting(self) -> Self {
+        self.for_retyping(Vec::new())
+    }
+
+    pub(crate) fn for_retyping(self, retyped: Vec<String>) -> Self {
+        Self { purpose: Purpose::Rewriting { retyped }, ..self }
     }
 
     /// A reader of those of `columns` that the table has, in that order.
@@ -230,13 +252,12 @@ impl TableReader {
     /// columns that it lacks.
     pub(super) fn complete(&self, batch: &RecordBatch, file: &DataFile) -> Result<RecordBatch> {
         let rows = batch.num_rows();
-        let widened = self.dates.as_deref().map(|(dates, zone)| widen(batch, dates, *zone));
-        let widened = widened.transpose()?.and_then(Result::ok);
-        let batch = widened.as_ref().unwrap_or(batch);
+        let caught_up = self.later.as_ref().map(|later| later.apply(batch)).transpose()?;
+        let batch = caught_up.as_ref().unwrap_or(batch);
         let mut columns = match &self.purpose {
             Purpose::Reading => self.loose_columns(batch)?,
             Purpose::Rewriting { retyped } => self
-                .exact_columns(batch, retyped.as_deref())
+                .exact_columns(batch, retyped)
                 .map_err(|misfit| refusal(&file.location(&self.root), &misfit))?,
         };
         let mut fields = self.schema.fields().to_vec();
@@ -270,21 +291,22 @@ impl TableReader {
     fn exact_columns(
         &self,
         batch: &RecordBatch,
-        retyped: Option<&str>,
+        retyped: &[String],
     ) -> Result<Vec<ArrayRef>, Misfit> {
         let stored = batch.schema_ref();
         let conform_to = |wanted: &Fields| {
             conform_exactly(stored.fields(), batch.columns(), wanted, batch.num_rows())
         };
-        conform_to(self.schema.fields()).or_else(|misfit| {
-            let Some(name) = retyped else { return Err(misfit) };
-            let Some(index) = position(stored, name) else { return Err(misfit) };
-            let as_stored = ArrowField::new(name, stored.field(index).data_type().clone(), true);
-            let others = self.schema.fields().iter().cloned();
-            let replace = |field: FieldRef| {
-                if field.name() == name { Arc::new(as_stored.clone()) } else { field }
+        conform_to(self.schema.fields()).or_else(|_| {
+            let as_stored = |field: &FieldRef| match position(stored, field.name()) {
+                Some(index) if retyped.contains(field.name()) => Arc::new(ArrowField::new(
+                    field.name(),
+                    stored.field(index).data_type().clone(),
+                    true,
+                )),
+                _ => field.clone(),
             };
-            conform_to(&others.map(replace).collect())
+            conform_to(&self.schema.fields().iter().map(as_stored).collect())
         })
     }
 

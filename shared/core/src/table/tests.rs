@@ -65,11 +65,14 @@ impl Subject {
     }
 
     async fn commit_on(&self, base: Option<Arc<Snapshot>>, edit: Edit<'_>) -> Race {
-        let id = Field { name: "id".to_owned(), source: "id".to_owned(), ty: Type::Long };
+        let id = Field::new("id", Type::Long);
         let transaction = Transaction {
             job: "t",
             table_id: "table",
             partition_by: &[],
+            repartition: None,
+            plan_mark: ("plan".to_owned(), 1),
+            erasure: None,
             app_id: APP.to_owned(),
             txn: base.as_ref().map_or(0, |base| base.txn(APP)) + 1,
             outcome_id: None,

@@ -9,11 +9,18 @@ pub(crate) struct Transaction<'a> {
     pub(crate) job: &'a str,
     pub(crate) table_id: &'a str,
     pub(crate) partition_by: &'a [String],
+    /// `Some` if it replaces the table's partitions with those. It has the column and the unit of each
+    /// that Iceberg is to hide.
+    pub(crate) repartition: Option<&'a [(String, String)]>,
+    /// The id of the erasure that it is. Its own metadata must have no value of what it removes.
+    pub(crate) erasure: Option<&'a str>,
     /// The counter of the job's commits, and the number of this one.
     pub(crate) app_id: String,
     pub(crate) txn: u64,
     /// A further counter to set to `txn`, from which later finishers learn what this one decided.
     pub(crate) outcome_id: Option<String>,
+    /// A further counter and its value, which tell whose commit it is.
+    pub(crate) plan_mark: (String, u64),
     /// It adds files without depending on what the table holds.
     pub(crate) is_blind_append: bool,
     pub(crate) now: Time,
@@ -55,4 +62,6 @@ pub(crate) struct RowChange {
     pub(crate) renames_columns: bool,
     /// A row that was in a removed file, and is in an added one, has the values that it had.
     pub(crate) keeps_values: bool,
+    /// See [`Transaction::erasure`].
+    pub(crate) erasure: Option<String>,
 }

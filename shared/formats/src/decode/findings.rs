@@ -128,6 +128,15 @@ impl Findings {
         }
     }
 
+    /// This many of the rows with rescued values are erased. They must not hold their file, and no
+    /// example may quote them.
+    pub fn forget_rows(&mut self, count: u64) {
+        self.misfit_rows = self.misfit_rows.saturating_sub(count);
+        for tally in self.rescued.values_mut().filter(|_| count > 0) {
+            tally.examples.iter_mut().for_each(|(_, text)| "a value".clone_into(text));
+        }
+    }
+
     /// Adds what was rescued when rows that were made from these were fitted to a table.
     pub fn merge_rescues(&mut self, later: Self) {
         let Self { rescued, truncated_times, .. } = later;

@@ -86,7 +86,9 @@ impl<'a> Leaf<'a> {
             Type::Timestamp => Builder::Timestamp(
                 TimestampMicrosecondBuilder::with_capacity(rows).with_timezone(UTC),
             ),
-            Type::Unknown | Type::Struct(_) | Type::List(_) | Type::Map(..) => return None,
+            Type::Unknown | Type::Dropped | Type::Struct(_) | Type::List(_) | Type::Map(..) => {
+                return None;
+            }
         };
         Some(Self { builder, options, declared, format: None, truncated_times: 0 })
     }

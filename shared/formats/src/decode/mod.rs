@@ -157,7 +157,10 @@ impl<'a> Rows<'a> {
         names
             .iter()
             .map(|name| match name {
-                Some(_) => pairs.next().flatten().map_or(Binding::NoColumn, Binding::Column),
+                Some(_) => match pairs.next().flatten() {
+                    Some(index) if self.schema.columns[index].is_dropped() => Binding::Dropped,
+                    pair => pair.map_or(Binding::NoColumn, Binding::Column),
+                },
                 None => Binding::Dropped,
             })
             .collect()

@@ -234,7 +234,7 @@ impl<'a> Column<'a> {
                 lengths.push(values.put_all(value.members().map(|(_, member)| member), cursor));
                 appended
             }
-            _ => false,
+            _ => *self.ty == Type::Dropped,
         };
 
         if fits {

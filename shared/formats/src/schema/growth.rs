@@ -31,12 +31,13 @@ impl Growth<'_> {
             let declared = self.options.declared(&path);
             let index = match pair {
                 Some(index) => index,
+                None if let Some(renamed) = Field::called(&fields[..first_new], source)
+                    .filter(|it| !it.former_names.is_empty()) =>
+                {
+                    return Err(named_twice(renamed));
+                }
                 None if declared.is_some() || self.policy == NewColumns::Add => {
-                    fields.push(Field {
-                        name: String::new(),
-                        source: source.to_owned(),
-                        ty: Type::Unknown,
-                    });
+                    fields.push(Field::new(source, Type::Unknown));
                     fields.len() - 1
                 }
                 None if self.policy == NewColumns::Refuse && !matches!(shape, Shape::Null) => {
@@ -97,6 +98,17 @@ fn first_type(shape: &Shape) -> Type {
         Shape::Map(key, _) => Type::Map(Box::new(key.clone()), Box::new(Type::Unknown)),
         Shape::Struct(_) | Shape::TooWide => Type::Struct(Vec::new()),
     }
+}
+
+fn named_twice(renamed: &Field) -> BadContent {
+    BadContent::new(
+        format!(
+            "it has the renamed column {:?} twice, as under its former name {:?}",
+            renamed.name,
+            unqualified(&renamed.source)
+        ),
+        "Have the file sent with only one of the names, or `drop` the other",
+    )
 }
 
 fn refused(source: &str) -> BadContent {

@@ -1,8 +1,10 @@
 //! A table's columns, and how they grow to hold what new files bring.
 
+pub(crate) mod alter;
 mod growth;
 pub(crate) mod names;
 mod overlay;
+pub(crate) mod path;
 mod rebase;
 pub(crate) mod shape;
 pub(crate) mod types;
@@ -43,10 +45,37 @@ pub struct Field {
     /// What it holds.
     #[serde(rename = "type")]
     pub ty: Type,
+    /// The names that it had in the table before it was renamed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_names: Vec<String>,
 }
 
-/// The user's columns. A schema only ever gains: columns, nested fields, and types for what had
-/// none.
+impl Field {
+    /// One that files and the table call by the same name.
+    pub fn new(name: &str, ty: Type) -> Self {
+        Self { name: name.to_owned(), source: name.to_owned(), ty, former_names: Vec::new() }
+    }
+
+    /// See [`Type::Dropped`].
+    pub fn is_dropped(&self) -> bool {
+        self.ty == Type::Dropped
+    }
+
+    /// The names by which files find it besides its `source`. It has none until it is renamed.
+    pub(crate) fn aliases(&self) -> impl Iterator<Item = &String> {
+        self.former_names.iter().chain((!self.former_names.is_empty()).then_some(&self.name))
+    }
+
+    /// The one of `fields` that a user or a file means by `name`, even if it is dropped.
+    pub fn called<'a>(fields: &'a [Self], name: &str) -> Option<&'a Self> {
+        (fields.iter().find(|field| field.name == name))
+            .or_else(|| fields.iter().find(|field| same_name(&field.source, name)))
+            .or_else(|| fields.iter().find(|field| field.aliases().any(|it| same_name(it, name))))
+    }
+}
+
+/// The user's columns. Loads only ever add to a schema: columns, nested fields, and types for what
+/// had none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Schema {
     /// In the order in which they first appeared.
@@ -67,17 +96,14 @@ impl Schema {
 
     /// [`OWN_COLUMNS`] with their types.
     pub fn own_columns() -> [Field; 4] {
-        OWN_COLUMNS.map(|name| Field {
-            name: name.into(),
-            source: name.into(),
-            ty: if name == INGESTED_AT { Type::Timestamp } else { Type::String },
+        OWN_COLUMNS.map(|name| {
+            Field::new(name, if name == INGESTED_AT { Type::Timestamp } else { Type::String })
         })
     }
 
     /// The column that the config calls `name`.
     pub fn column(&self, name: &str) -> Option<&Field> {
-        let by_name = self.columns.iter().find(|column| column.name == name);
-        by_name.or_else(|| self.columns.iter().find(|column| same_name(&column.source, name)))
+        Field::called(&self.columns, name).filter(|column| !column.is_dropped())
     }
 
     /// The column that has or may get the nested field `path`, and the path within it.
@@ -122,7 +148,10 @@ impl Schema {
             };
             let is_nested =
                 seen.iter().any(is_its_parent) || self.parent_of(&declared.name).is_some();
+            let is_renamed =
+                self.column(&declared.name).is_some_and(|it| !it.former_names.is_empty());
             !seen.iter().any(|(source, _)| same_name(source, &declared.name))
+                && !is_renamed
                 && !declared.if_present
                 && (!is_nested || declared.names_folder || declared.never_null)
         };

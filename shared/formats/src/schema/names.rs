@@ -120,7 +120,13 @@ pub(crate) struct Matcher {
 impl Matcher {
     /// Knows `fields` by their names in the files.
     pub(crate) fn of(fields: &[Field]) -> Self {
-        Self::named(fields.iter().map(|field| field.source.as_str()))
+        let mut matcher = Self::named(fields.iter().map(|field| field.source.as_str()));
+        for (index, field) in fields.iter().enumerate() {
+            for alias in field.aliases() {
+                matcher.loose.entry(folded(alias)).or_default().push(index);
+            }
+        }
+        matcher
     }
 
     pub(crate) fn named<'a>(names: impl IntoIterator<Item = &'a str>) -> Self {

@@ -62,8 +62,7 @@ mod tests {
     use super::*;
 
     fn schema(names: &[&str], ty: &Type) -> Schema {
-        let field =
-            |name: &&str| Field { name: (*name).into(), source: (*name).into(), ty: ty.clone() };
+        let field = |name: &&str| Field::new(name, ty.clone());
         Schema { columns: names.iter().map(field).collect() }
     }
 

@@ -33,6 +33,8 @@ pub enum Type {
     Struct(Vec<Field>),
     List(Box<Type>),
     Map(Box<Type>, Box<Type>),
+    /// It was dropped on purpose, so what files have of it is left out.
+    Dropped,
 }
 
 /// The types that take no arguments, with their names.
@@ -54,7 +56,7 @@ impl Type {
     /// The type in Arrow, or `None` while there is nothing that Parquet could store.
     pub fn to_arrow(&self) -> Option<DataType> {
         Some(match self {
-            Self::Unknown => return None,
+            Self::Unknown | Self::Dropped => return None,
             Self::Boolean => DataType::Boolean,
             Self::Byte => DataType::Int8,
             Self::Short => DataType::Int16,
@@ -85,11 +87,7 @@ impl Type {
 
     /// The type of an array that a table can hold.
     pub fn of_arrow(ty: &DataType) -> Self {
-        let field = |field: &FieldRef| Field {
-            name: field.name().clone(),
-            source: field.name().clone(),
-            ty: Self::of_arrow(field.data_type()),
-        };
+        let field = |field: &FieldRef| Field::new(field.name(), Self::of_arrow(field.data_type()));
         match ty {
             DataType::Decimal128(precision, scale) => {
                 Self::Decimal(*precision, scale.unsigned_abs())
@@ -166,10 +164,12 @@ impl fmt::Display for Type {
             Self::List(element) => write!(f, "array<{element}>"),
             Self::Map(key, value) => write!(f, "map<{key},{value}>"),
             Self::Struct(fields) => {
+                let kept = fields.iter().filter(|field| !field.is_dropped());
                 let fields: Vec<_> =
-                    fields.iter().map(|field| format!("{}:{}", field.name, field.ty)).collect();
+                    kept.map(|field| format!("{}:{}", field.name, field.ty)).collect();
                 write!(f, "struct<{}>", fields.join(","))
             }
+            Self::Dropped => f.write_str("dropped"),
             scalar => f.write_str(
                 SCALARS.iter().find(|(ty, _)| ty == scalar).map_or("unknown", |(_, name)| name),
             ),
@@ -223,7 +223,7 @@ fn parse_fields(arguments: &[&str]) -> Option<Vec<Field>> {
     let mut fields = Vec::new();
     for argument in arguments {
         let (name, ty) = argument.split_once(':')?;
-        fields.push(Field { name: String::new(), source: name.trim().into(), ty: parse(ty)? });
+        fields.push(Field::new(name.trim(), parse(ty)?));
     }
     name_new_fields(&mut fields, 0, &[]);
     Some(fields)

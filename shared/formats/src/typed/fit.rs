@@ -55,7 +55,9 @@ fn fit_struct(
         // A child of nothing but nulls needs no place.
         if child.logical_null_count() < child.len() {
             let index = pair?;
-            children[index] = Some(fit(child, &fields[index].ty, options)?);
+            if !fields[index].is_dropped() {
+                children[index] = Some(fit(child, &fields[index].ty, options)?);
+            }
         }
     }
 

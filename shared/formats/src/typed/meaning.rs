@@ -68,7 +68,10 @@ fn visit_leaves(
         DataType::Struct(fields) if !has_no_fields(fields) => {
             let known = if let Some(Type::Struct(known)) = ty { known.as_slice() } else { &[] };
             for inner in fields {
-                let known = known.iter().find(|known| same_name(&known.source, inner.name()));
+                let known = known.iter().find(|known| {
+                    same_name(&known.source, inner.name())
+                        || known.aliases().any(|it| same_name(it, inner.name()))
+                });
                 visit_leaves(inner, known.map(|known| &known.ty), visit);
             }
         }

@@ -8,7 +8,7 @@ use arrow::{
 };
 use datafusion::sql::sqlparser::ast::{AccessExpr, Expr, Ident, visit_expressions};
 use lakemark_core::{Error, Result};
-use lakemark_formats::{Field, Schema, Type, conform, same_name};
+use lakemark_formats::{Field, Schema, Type, conform};
 
 use crate::text::Text;
 
@@ -67,10 +67,10 @@ impl Path {
         let mut field = schema.column(top).ok_or_else(unknown)?;
         let mut steps = vec![field.name.clone()];
         for step in rest.split('.').filter(|step| !step.is_empty()) {
-            let is_it =
-                |member: &&Field| same_name(&member.name, step) || same_name(&member.source, step);
             field = match &field.ty {
-                Type::Struct(members) => members.iter().find(is_it).ok_or_else(unknown)?,
+                Type::Struct(members) => Field::called(members, step)
+                    .filter(|it| !it.is_dropped())
+                    .ok_or_else(unknown)?,
                 Type::Unknown => break,
                 _ => return Err(unknown()),
             };

@@ -27,8 +27,9 @@ use crate::{
 /// The keys that are about the family, and none of its members.
 const OWN_KEYS: [&str; 4] = ["tables", "exclude_tables", "overrides", "table_alias"];
 /// The keys by which a family finds and reads all of its tables.
-const SHARED_KEYS: [&str; 11] = [
+const SHARED_KEYS: [&str; 12] = [
     "source",
+    "renamed_from",
     "table",
     "query",
     "tables",
@@ -113,6 +114,7 @@ impl Reader {
         let family = Family { name: name.to_owned(), tables, digest, reader: self.clone() };
         Ok(Settings {
             name: name.to_owned(),
+            ledger_name: self.ledger_name(name).to_owned(),
             source: Source::Family(Arc::new(family)),
             target: String::new(),
             work_folder: String::new(),
@@ -174,7 +176,7 @@ impl Reader {
             for (key, value) in keys.iter_mut() {
                 let Value::String(text) = value else { continue };
                 match key.as_str() {
-                    "source" => *text = filled(text, table, str::to_owned),
+                    "source" | "moved_from" => *text = filled(text, table, str::to_owned),
                     "target" | "work_folder" => *text = filled(text, &aliased, in_path),
                     "glue_table" => *text = filled(text, &aliased, in_glue),
                     _ => {}
@@ -205,7 +207,8 @@ impl Reader {
             }
         }
         let name = self.member_name(family, table);
-        Ok(Settings { name, family: Some(family.to_owned()), ..settings })
+        let ledger_name = name.replacen(family, self.ledger_name(family), 1);
+        Ok(Settings { name, ledger_name, family: Some(family.to_owned()), ..settings })
     }
 
     fn member_name(&self, family: &str, table: &TableName) -> String {

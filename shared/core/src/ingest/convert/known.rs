@@ -29,6 +29,7 @@ impl Conversion<'_> {
 
     pub(super) fn is_ignored(&self, part: &Part) -> bool {
         self.batch.committer.settings.on_overwrite == OnOverwrite::Ignore
+            && !self.progress.rereads
             && self.is_overwritten(part)
     }
 
@@ -68,10 +69,15 @@ impl Conversion<'_> {
         part: &Part,
         bytes: Option<&Bytes>,
     ) -> Result<Option<Fate>> {
+        if self.progress.rereads {
+            return Ok(None);
+        }
         let earlier = self.standing_version(part).cloned();
-        let may_be_unchanged = earlier
-            .as_ref()
-            .is_some_and(|record| record.size == part.claim.size && record.hash.is_some());
+        // A file that was never read has no hash, and its copy in a new place has another fingerprint.
+        let has_moved = self.loader.settings.files().is_some_and(|source| source.has_moved);
+        let may_be_unchanged = earlier.as_ref().is_some_and(|record| {
+            record.size == part.claim.size && (record.hash.is_some() || has_moved)
+        });
         let skips_twins = self.skips_twins_unread()
             && self.progress.scope == Some(Scope::Job)
             && part.claim.size > 0
@@ -85,7 +91,9 @@ impl Conversion<'_> {
             Some(bytes) => digest(bytes),
             None => self.pinned(part).finish_hash(ContentHash::default()).await?,
         };
-        if let Some(same) = earlier.filter(|record| record.hash.as_ref() == Some(&hash)) {
+        if let Some(same) = earlier
+            .filter(|record| may_be_unchanged && record.hash.as_ref().is_none_or(|it| *it == hash))
+        {
             let outcome =
                 if content::is_loaded(&same) { FileOutcome::Unchanged } else { same.outcome };
             return Ok(Some(without_rows(part, hash, outcome)));

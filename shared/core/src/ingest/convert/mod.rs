@@ -92,7 +92,8 @@ impl<'a> Conversion<'a> {
             .filter_map(|part| Some((part.claim.key.as_str(), part.claim.counted.as_ref()?)))
             .collect();
         let earlier = committer.records(&counted).await?;
-        let mut shaper = loader.shaper(&batch.id, &basis.schema, &progress.lookups).await?;
+        let mut shaper =
+            loader.shaper(&batch.id, Some(&basis.head), &basis.schema, &progress.lookups).await?;
         let groups = progress.manifest.replaced_keys();
         if loader.settings.follows() && !groups.is_empty() {
             let checkpoint = progress.manifest.source_checkpoint.clone().unwrap_or_default();
@@ -125,7 +126,7 @@ impl<'a> Conversion<'a> {
         if outcome.is_err() {
             conversion.writer.abort().await;
         }
-        outcome
+        conversion.progress.redact(&conversion.shaper.erasures).and(outcome)
     }
 
     async fn convert_all(&mut self) -> Result<Reached> {
@@ -218,7 +219,7 @@ impl<'a> Conversion<'a> {
         let is_entered = self.skips_twins_unread();
         let find_twins = async {
             match &self.progress.scope {
-                Some(Scope::Job) if is_entered => Ok(BTreeMap::new()),
+                Some(Scope::Job) if is_entered || self.progress.rereads => Ok(BTreeMap::new()),
                 Some(Scope::Job) => content::enter(self.batch, &loaded).await,
                 Some(Scope::Run(_)) => Ok(content::twins_among(&loaded)),
                 None => Ok(BTreeMap::new()),

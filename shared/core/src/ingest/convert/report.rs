@@ -22,8 +22,11 @@ impl Conversion<'_> {
         let committer = self.batch.committer;
         let key = &part.claim.key;
 
-        let has_earlier_rows = self.progress.mode == WriteMode::Append && self.is_overwritten(part);
-        let replaces = has_earlier_rows && committer.settings.on_overwrite == OnOverwrite::Replace;
+        let rereads = self.progress.rereads;
+        let has_earlier_rows =
+            !rereads && self.progress.mode == WriteMode::Append && self.is_overwritten(part);
+        let replaces = rereads
+            || (has_earlier_rows && committer.settings.on_overwrite == OnOverwrite::Replace);
         if has_earlier_rows {
             let effect = if replaces {
                 "its new rows replace the old"

@@ -207,8 +207,11 @@ impl<'a> Comparer<'a> {
             fields: names.filter_map(field).collect(),
         };
         let lookups = loader.latest_lookups(&mut Manifest::default()).await?;
-        let shaper =
-            Arc::new(loader.shaper(batch.unwrap_or_default(), &basis.schema, &lookups).await?);
+        let shaper = Arc::new(
+            loader
+                .shaper(batch.unwrap_or_default(), Some(&basis.head), &basis.schema, &lookups)
+                .await?,
+        );
         Ok(Self {
             load,
             basis,

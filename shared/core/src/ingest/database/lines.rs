@@ -71,7 +71,9 @@ impl Load<'_> {
         let lookups = loader.latest_lookups(manifest).await?;
         let mut pipeline = DecodePipeline {
             batch,
-            shaper: Arc::new(loader.shaper(&batch.id, &basis.schema, &lookups).await?),
+            shaper: Arc::new(
+                loader.shaper(&batch.id, Some(&basis.head), &basis.schema, &lookups).await?,
+            ),
             file: file.clone(),
             sink: Sink::new(batch, &key, sequence),
         };

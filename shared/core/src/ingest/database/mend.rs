@@ -75,7 +75,8 @@ impl Load<'_> {
         manifest.source_checkpoint = Some(checkpoint);
         if let Some(rewriter) = Rewriter::new(batch, &basis.head).await? {
             let goes = |rows: &_| comparer.differ(rows);
-            rewriter.take_out_where(&comparer.reader(), goes, &mut manifest).await?;
+            let files = rewriter.table.files().cloned().collect();
+            rewriter.take_out_where(&comparer.reader(), files, goes, &mut manifest).await?;
         }
 
         self.agree_on_source(&basis.source, &comparer.schema).await?;

@@ -15,7 +15,7 @@ use crate::{
     Deadline, Result,
     ledger::{Batch, Stored, Sweep, Upkeep},
     maintenance::Maintenance,
-    model::{BatchId, Reached},
+    model::{BatchId, Reached, Time},
     ports::Object,
 };
 
@@ -51,6 +51,8 @@ struct Cleaning<'a> {
     job: &'a Maintenance,
     dry_run: bool,
     deadline: &'a Deadline,
+    /// Data files that were removed up to this time are deleted.
+    expiry: Time,
     sweep: Sweep,
     cleaned: &'a mut Cleaned,
 }
@@ -64,7 +66,8 @@ impl Maintenance {
         cleaned: &mut Cleaned,
     ) -> Result<Reached> {
         let sweep = self.ledger.upkeep().await?.sweep;
-        let mut cleaning = Cleaning { job: self, dry_run, deadline, sweep, cleaned };
+        let expiry = self.runtime.now() - self.settings.compaction.retention;
+        let mut cleaning = Cleaning { job: self, dry_run, deadline, expiry, sweep, cleaned };
         // A long history is not to keep the data files from their turn.
         let of_work = cleaning.sweep_work_folder(&deadline.halfway(&self.runtime)).await?;
         let (of_target, cleaned_until) = cleaning.sweep_target().await?;
@@ -83,6 +86,24 @@ impl Maintenance {
             self.ledger.change_upkeep(remember).await?;
         }
         Ok(if of_work == Reached::End { of_target } else { of_work })
+    }
+
+    /// Deletes every work file and data file that is dead, however lately it died.
+    pub(super) async fn clean_up_everything(&self, deadline: &Deadline) -> Result<()> {
+        let (sweep, cleaned) = (Sweep::default(), &mut Cleaned::default());
+        // Stopping part way would start the next attempt from the same place.
+        let unhurried = &Deadline::default();
+        let mut cleaning = Cleaning {
+            job: self,
+            dry_run: false,
+            deadline: unhurried,
+            expiry: Time::MAX_UTC,
+            sweep,
+            cleaned,
+        };
+        cleaning.sweep_work_folder(unhurried).await?;
+        deadline.check_cancelled()?;
+        cleaning.sweep_target().await.map(drop)
     }
 }
 

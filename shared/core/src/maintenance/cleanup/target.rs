@@ -20,7 +20,7 @@ impl Cleaning<'_> {
     pub(super) async fn sweep_target(&mut self) -> Result<(Reached, Option<Time>)> {
         let job = self.job;
         let target = &job.settings.target;
-        let due = job.runtime.now() - job.settings.compaction.retention;
+        let due = self.expiry;
         let (start, expiry) = match self.sweep.target.take() {
             Some((after, expiry)) => (Some(format!("{target}{after}")), expiry.min(due)),
             None => (None, due),

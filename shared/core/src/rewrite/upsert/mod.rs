@@ -20,6 +20,7 @@ use columns::Columns;
 use lakemark_formats::same_name;
 use round::Upsert;
 use serde::{Deserialize, Serialize};
+pub(super) use tombstones::tombstones_without;
 pub(crate) use unchanged::fill_unchanged;
 
 use super::{Lineage, row_set::RowSet};

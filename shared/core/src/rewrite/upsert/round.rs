@@ -169,7 +169,7 @@ impl<'a> Upsert<'a> {
         }
 
         let (batch, columns) = (self.batch, self.columns);
-        let reader = columns.table.clone().for_rewriting(None);
+        let reader = columns.table.clone().for_rewriting();
         let rewrite = FileRewrite::new(batch, reader, self.writer(), &columns.order.key);
         let writers = [self.writer(), tombstones::writer(batch, columns)];
         let mut winners = Winners::new(batch, columns, changes, &mut merge.round, writers);

@@ -3,14 +3,20 @@
 
 use std::mem;
 
-use arrow::compute::filter_record_batch;
+use arrow::{array::RecordBatch, compute::filter_record_batch};
 use futures::TryStreamExt;
+use lakemark_formats::Schema;
 
 use super::Columns;
 use crate::{
     Result,
     commit::OpenBatch,
+    ledger::SourceCheckpoint,
     model::DataFile,
+    rewrite::{
+        files::{FileRewrite, NoInserts},
+        rewriter::mark_where,
+    },
     write::{SortedRows, Sorter, Writer},
 };
 
@@ -54,4 +60,36 @@ pub(super) async fn merge_small(
     };
     *files = [large, writer(batch, columns).collect(fill).await?].concat();
     Ok(())
+}
+
+/// The tombstone files of `checkpoint` without the tombstones for which `goes` says so. `None` if
+/// there are no such.
+pub(in crate::rewrite) async fn tombstones_without(
+    batch: &OpenBatch<'_>,
+    schema: &Schema,
+    checkpoint: &SourceCheckpoint,
+    goes: impl Fn(&RecordBatch) -> Result<Vec<bool>>,
+) -> Result<Option<Vec<DataFile>>> {
+    if checkpoint.tombstones.is_empty() {
+        return Ok(None);
+    }
+    let settings = &batch.committer.settings;
+    // The first release did not record the key.
+    let key =
+        if checkpoint.key.is_empty() { &settings.changes.primary_key } else { &checkpoint.key };
+    let columns = Columns::new(batch.committer, schema, key)?;
+    let marked = mark_where(
+        &columns.tombstones,
+        &settings.tombstone_root(),
+        checkpoint.tombstones.clone(),
+        goes,
+    )
+    .await?;
+    let (kept, marked): (Vec<_>, Vec<_>) = marked.into_iter().partition(|it| it.goes.is_empty());
+    if marked.is_empty() {
+        return Ok(None);
+    }
+    let rewrite = FileRewrite::new(batch, columns.tombstones.clone(), writer(batch, &columns), &[]);
+    let rewritten = rewrite.run(marked, &mut NoInserts, || false).await?;
+    Ok(Some(kept.into_iter().map(|it| it.place.file).chain(rewritten.adds).collect()))
 }

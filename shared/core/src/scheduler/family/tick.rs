@@ -7,6 +7,7 @@ use futures::{StreamExt, stream};
 use super::{CONCURRENT_MEMBERS, Members};
 use crate::{
     Compacted, Deadline, Result, Worked,
+    config::Settings,
     ledger::{Enrolment, Head, Stored},
     ports::Key,
 };
@@ -81,7 +82,10 @@ impl Members {
         let mut entries: Vec<_> = self.current().await?.into_iter().map(|it| it.1.value).collect();
         entries.sort_by_key(|entry| entry.compacted);
         let names: Vec<_> = entries.iter().map(|it| self.family.member_name(&it.table)).collect();
-        let keys: Vec<_> = names.iter().map(|name| ledger.for_job(name).head_key()).collect();
+        let Settings { name: family, ledger_name, .. } = &*self.loader.settings;
+        let head_key =
+            |name: &String| ledger.for_job(name, &name.replacen(family, ledger_name, 1)).head_key();
+        let keys: Vec<_> = names.iter().map(head_key).collect();
         let heads = ledger.get_each::<Head>(&keys).await?;
 
         let mut all =

@@ -30,6 +30,8 @@ pub(super) fn actions(transaction: &Transaction, table: Option<&Snapshot>) -> Re
 }
 
 const CHANGE_COLUMN: &str = "CHANGE COLUMN";
+/// The member of a `commitInfo` for [`Transaction::erasure`].
+pub(super) const ERASURE: &str = "lakemarkErasure";
 
 /// See [`RowChange::keeps_values`](crate::table::RowChange::keeps_values). `info` is a `commitInfo`.
 pub(super) fn keeps_values(info: &Value) -> bool {
@@ -74,7 +76,8 @@ impl<'a> Change<'a> {
             None => Value::Null,
         };
         let wanted = schema::merged(&schema.stored(), &current);
-        if wanted == current {
+        let repartitions = self.transaction.repartition.is_some();
+        if wanted == current && !repartitions {
             return Ok(());
         }
 
@@ -91,7 +94,10 @@ impl<'a> Change<'a> {
                 self.first_metadata(schema)?
             }
         };
-        let metadata = Metadata { schema_string: wanted.to_string(), ..metadata };
+        let mut metadata = Metadata { schema_string: wanted.to_string(), ..metadata };
+        if repartitions {
+            metadata.partition_columns = partition::columns(schema, self.transaction.partition_by)?;
+        }
         self.actions.push(Action { meta_data: Some(metadata), ..Action::default() });
         Ok(())
     }
@@ -144,18 +150,23 @@ impl<'a> Change<'a> {
     }
 
     fn into_actions(self) -> Vec<Action> {
-        let info = json!({
-            "timestamp": self.now,
+        let mut info = json!({ "timestamp": self.now,
             "operation": self.operation,
             "operationParameters": {},
             "isBlindAppend": self.transaction.is_blind_append,
             "engineInfo": format!("{ENGINE}{}", env!("CARGO_PKG_VERSION")),
             "userMetadata": json!({"job": self.transaction.job, "runs": self.runs}).to_string(),
         });
+        if let Some(id) = self.transaction.erasure {
+            info[ERASURE] = id.into();
+        }
         let ids = [self.transaction.app_id.clone()]
             .into_iter()
             .chain(self.transaction.outcome_id.clone());
-        let txns: Vec<_> = ids.map(|id| self.txn(id, self.transaction.txn)).collect();
+        let counters = ids.map(|id| (id, self.transaction.txn));
+
+        let counters = [self.transaction.plan_mark.clone()].into_iter().chain(counters);
+        let txns: Vec<_> = counters.map(|(id, version)| self.txn(id, version)).collect();
         let info = Action { commit_info: Some(info), ..Action::default() };
         [info].into_iter().chain(self.actions).chain(txns).collect()
     }

@@ -219,7 +219,8 @@ impl Log {
         let reads = parts.iter().map(|part| self.store.read(&part.location, None, None));
         let size = hint.size.filter(|_| hint.version == version);
         let read = checkpoint::read(self.blank(), version, try_join_all(reads).await?, size);
-        Ok(read.map_err(|cause| damaged(&parts[0].location, cause)))
+        let location = parts.first().map_or(&self.folder, |part| &part.location);
+        Ok(read.map_err(|cause| damaged(location, cause)))
     }
 
     /// The commits from `first` to `last`, in order. They are read by name, since a listing is no
@@ -275,8 +276,9 @@ impl Table for Log {
             let removes = actions.iter().filter_map(|action| action.remove.as_ref());
             let removed = removes.filter(|file| file.data_change).map(Remove::file).collect();
             let changes_schema = actions.iter().any(|action| action.meta_data.is_some());
-            let mut infos = actions.iter().filter_map(|action| action.commit_info.as_ref());
-            let keeps_values = infos.any(change::keeps_values);
+            let info = actions.iter().find_map(|action| action.commit_info.as_ref());
+            let keeps_values = info.is_some_and(change::keeps_values);
+            let erasure = info.and_then(|info| info[change::ERASURE].as_str()).map(str::to_owned);
             let adds = actions.into_iter().filter_map(|action| action.add);
             RowChange {
                 version,
@@ -285,6 +287,7 @@ impl Table for Log {
                 changes_schema,
                 renames_columns: false,
                 keeps_values,
+                erasure,
             }
         };
         self.commits(first, last).map_ok(change).boxed_local()
@@ -332,6 +335,21 @@ impl Table for Log {
             self.store.put(&self.hint_location(), hint.into()).await?;
         }
         Ok(())
+    }
+
+    /// The entries from `first` on stay for followers, although readers start from a later checkpoint.
+    async fn before_erasure(&self, first: u64, compute: &Compute) -> Result<Vec<String>> {
+        let Some(latest) = self.latest().await? else { return Ok(Vec::new()) };
+        let version = latest.version;
+        self.checkpoint(latest, Time::MAX_UTC, compute).await?;
+        let objects = list_all(self.store.as_ref(), &self.folder, Some(&self.entry(0, ""))).await?;
+        let earlier = objects.iter().map(|object| object.location.clone());
+        let earlier =
+            earlier.filter(|location| *location < self.entry(first.min(version), "")).collect();
+
+        // Whoever wrote the checkpoint, everything now rests on it.
+        let parts = self.sort_out(objects).checkpoints.remove(&version).unwrap_or_default();
+        self.checkpoint_at(version, &parts, &Hint::default()).await?.map(|_| earlier)
     }
 
     async fn expired(&self, expiry: Time) -> Result<Vec<String>> {

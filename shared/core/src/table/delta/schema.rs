@@ -63,8 +63,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Field>, String> {
 
 fn parse_fields(ty: &Value) -> Result<Vec<Field>, String> {
     let field = |field: &Value| {
-        let name = field["name"].as_str().unwrap_or_default().to_owned();
-        Ok(Field { source: name.clone(), name, ty: parse_type(&field["type"])? })
+        Ok(Field::new(field["name"].as_str().unwrap_or_default(), parse_type(&field["type"])?))
     };
     ty["fields"].as_array().into_iter().flatten().map(field).collect()
 }

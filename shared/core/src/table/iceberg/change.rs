@@ -28,6 +28,8 @@ use crate::{
 /// Keys of a commit's summary. With the first, it is Lakemark's and has changed no stored value.
 pub(super) const KEEPS_VALUES: &str = "lakemark.keeps-values";
 pub(super) const CHANGES_SCHEMA: &str = "lakemark.changes-schema";
+/// See [`Transaction::erasure`].
+pub(super) const ERASURE: &str = "lakemark.erasure";
 /// Its manifests do not say which files it removed.
 pub(super) const RESTARTS: &str = "lakemark.restarts";
 
@@ -56,7 +58,7 @@ pub(super) fn next_schema(
 ) -> Option<(Vec<Node>, i32)> {
     let mut nodes = match &transaction.schema {
         Some((schema, _)) => {
-            let hidden = hidden(schema, base, options);
+            let hidden = hidden(transaction, schema, base, options);
             let is_shown = |name: &str| !hidden.iter().any(|(part, _)| part.column() == name);
             schema
                 .stored()
@@ -73,18 +75,28 @@ pub(super) fn next_schema(
 }
 
 /// The date parts that are no columns, each with the name of its source. One that is a column stays
-/// one.
-fn hidden<'a>(
+/// one. A worker may finish the commit of one with another config, so its own adds to the table's.
+fn hidden(
+    transaction: &Transaction,
     schema: &Schema,
     base: Option<&Header>,
-    options: &'a Options,
-) -> Vec<(&'a DatePart, String)> {
+    options: &Options,
+) -> Vec<(DatePart, String)> {
+    let parts: Vec<_> = match transaction.repartition {
+        Some(hidden) => hidden.iter().filter_map(|(of, unit)| DatePart::hidden(of, unit)).collect(),
+        None => base
+            .iter()
+            .flat_map(|base| base.hidden_parts())
+            .chain(options.date_parts.clone())
+            .collect(),
+    };
     let stored = schema.stored();
     let is_column = |part: &DatePart| {
         base.is_some_and(|base| base.nodes.iter().any(|node| node.name == part.column()))
     };
-    let parts = options.date_parts.iter().filter(|part| !is_column(part));
-    parts.filter_map(|part| Some((part, part.hidden_source(&stored)?.to_owned()))).collect()
+    let with_source =
+        |part: DatePart| part.hidden_source(&stored).map(|source| (part, source.to_owned()));
+    parts.into_iter().filter(|part| !is_column(part)).filter_map(with_source).collect()
 }
 
 impl Change {
@@ -115,6 +127,7 @@ impl Change {
             change.set_schema(base, options);
             restarts = change.set_spec(transaction, schema, base, options)?;
         }
+        change.set_txn(&transaction.plan_mark.0, transaction.plan_mark.1);
         for id in [&transaction.app_id].into_iter().chain(&transaction.outcome_id) {
             change.set_txn(id, transaction.txn);
         }
@@ -139,6 +152,7 @@ impl Change {
                 .filter(|(_, is_so)| *is_so)
                 .map(|(key, _)| (key.to_owned(), "true".to_owned())),
         );
+        summary.extend(transaction.erasure.map(|id| (ERASURE.to_owned(), id.to_owned())));
         let id = (nonce >> 1).cast_signed();
         let mut commit = Commit {
             sequence_number: metadata.last_sequence_number + 1,
@@ -161,7 +175,7 @@ impl Change {
 
         let earlier = base.map(|base| path_of(&base.file.location));
         change.metadata.push(commit, earlier.as_deref());
-        if restarts {
+        if restarts || transaction.erasure.is_some() {
             change.metadata.keep_only(&[id].into());
         } else if let Some(retention) = options.retention {
             change.metadata.expire((transaction.now - retention).timestamp_millis());
@@ -217,7 +231,7 @@ impl Change {
         base: Option<&Header>,
         options: &Options,
     ) -> Result<bool> {
-        let hidden = hidden(schema, base, options);
+        let hidden = hidden(transaction, schema, base, options);
         let names = partition::columns(schema, transaction.partition_by)?;
         let mut fields: Vec<_> = names
             .iter()

@@ -82,13 +82,24 @@ impl Change {
             let goes = |entry: &Entry| going.contains(entry.file.path.as_str());
             let is_merged =
                 merges && is_small(manifest) && self.types(manifest.listed.spec_id).is_some();
-            if !is_merged && (going.is_empty() || !manifest.live().any(goes)) {
+            // The entry of a file that has gone still has its bounds.
+            let has_traces =
+                transaction.erasure.is_some() && manifest.entries.iter().any(|it| !it.is_live());
+            if !is_merged && !has_traces && (going.is_empty() || !manifest.live().any(goes)) {
                 self.manifests.push(manifest.clone());
                 continue;
             }
             entries.extend(manifest.live().map(|entry| match goes(entry) {
                 true => {
-                    Entry { status: Status::Deleted, commit: commit.snapshot_id, ..entry.clone() }
+                    let mut entry = Entry {
+                        status: Status::Deleted,
+                        commit: commit.snapshot_id,
+                        ..entry.clone()
+                    };
+                    if transaction.erasure.is_some() {
+                        Arc::make_mut(&mut entry.file).metrics = Default::default();
+                    }
+                    entry
                 }
                 false => Entry { status: Status::Existing, ..entry.clone() },
             }));

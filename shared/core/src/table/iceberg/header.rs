@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    model::{CatalogName, DataFile, Deletes, Time},
+    model::{CatalogName, DataFile, DatePart, Deletes, Time},
     table::{
         Removal, Snapshot,
         snapshot::{Description, JOB_PROPERTY},
@@ -85,6 +85,13 @@ impl Header {
     /// The partition columns that are no columns to other engines.
     pub(in crate::table) fn hidden_columns(&self) -> impl Iterator<Item = Field> {
         self.partition_fields().filter(|(field, _)| field.is_hidden()).map(|(_, column)| column)
+    }
+
+    pub(super) fn hidden_parts(&self) -> impl Iterator<Item = DatePart> {
+        let part = |field: &PartitionField| {
+            DatePart::hidden(&field.source(&self.nodes)?.name, &field.transform)
+        };
+        self.spec.fields.iter().filter_map(part)
     }
 
     pub(in crate::table) fn other_ref(&self) -> Option<&str> {

@@ -12,7 +12,7 @@ use lakemark_formats::FieldNames;
 
 use super::{
     CONCURRENT_REQUESTS, ENGINE, Header, Iceberg,
-    change::{CHANGES_SCHEMA, KEEPS_VALUES, RESTARTS},
+    change::{CHANGES_SCHEMA, ERASURE, KEEPS_VALUES, RESTARTS},
     home::location_of,
     manifest::{Content, Entry, Manifest, Status},
     metadata::{Commit, Metadata},
@@ -20,7 +20,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     model::{DataFile, Time, error::optional},
-    ports::list_pages,
+    ports::{Object, list_pages},
     table::RowChange,
 };
 
@@ -136,6 +136,7 @@ impl Iceberg {
             changes_schema,
             renames_columns,
             keeps_values,
+            erasure: commit.says(ERASURE).map(str::to_owned),
         };
         let operation = commit.says("operation");
         if operation == Some("replace") {
@@ -203,39 +204,91 @@ impl Iceberg {
     /// The metadata files, lists and manifests from before the commit that was current at `expiry`,
     /// but for those which that commit or the table's metadata still names.
     pub(super) async fn unneeded(&self, table: &Header, expiry: Time) -> Result<Vec<String>> {
-        let mut old = Vec::new();
-        let folder = format!("{}metadata/", self.home.root);
-        let mut pages = pin!(list_pages(self.home.store.as_ref(), &folder, None));
-        while let Some(page) = pages.try_next().await? {
-            let is_metadata =
-                |name: &str| name.ends_with(".avro") || name.ends_with(".metadata.json");
-            old.extend(
-                page.into_iter().filter(|it| it.modified < expiry && is_metadata(&it.location)),
-            );
-        }
-        let metadata = table.metadata();
+        let mut old = self.metadata_files(|file| file.modified < expiry).await?;
         let is_old = |(commit, _): &(Commit, _)| {
             std::future::ready(commit.timestamp_ms < expiry.timestamp_millis())
         };
         let floor = if old.is_empty() {
             None
         } else {
-            pin!(self.history(metadata).try_filter(is_old)).try_next().await?
+            pin!(self.history(table.metadata()).try_filter(is_old)).try_next().await?
         };
         let Some((floor, _)) = floor else { return Ok(Vec::new()) };
-
-        let commits = || metadata.snapshots.iter().chain([&floor]);
-        let lists = stream::iter(commits()).map(async |commit| optional(self.list(commit).await));
-        let lists: Vec<_> = lists.buffered(CONCURRENT_REQUESTS).try_collect().await?;
-        let named = (lists.iter().flatten().flatten().map(|listed| &listed.path))
-            .chain(commits().map(|commit| &commit.manifest_list))
-            .chain(metadata.metadata_log.iter().map(|file| &file.metadata_file))
-            .chain([&table.file.location]);
-        let needed: BTreeSet<_> = named.map(|path| location_of(path)).collect();
+        let mut needed = self.named_by(table.metadata().snapshots.iter().chain([&floor])).await?;
+        let earlier =
+            table.metadata().metadata_log.iter().map(|file| location_of(&file.metadata_file));
+        needed.extend(earlier.chain([table.file.location.clone()]));
         old.retain(|it| {
             it.modified.timestamp_millis() < floor.timestamp_ms && !needed.contains(&it.location)
         });
-        old.sort_by_key(|file| file.modified);
         Ok(old.into_iter().map(|file| file.location).collect())
+    }
+
+    /// The files that were there when the erasure at `first` or later began to be written, but for
+    /// those which it or a later commit names.
+    pub(super) async fn older_than_erasure(
+        &self,
+        table: &Header,
+        first: u64,
+    ) -> Result<Vec<String>> {
+        let is_since =
+            |(commit, _): &(Commit, _)| std::future::ready(Ok(commit.sequence_number >= first));
+        let since: Vec<_> =
+            self.history(table.metadata()).try_take_while(is_since).try_collect().await?;
+        let mut commits = since.iter().map(|(commit, _)| commit);
+        let Some(erasure) =
+            commits.clone().rfind(|it| it.says(ERASURE).is_some()).or(commits.next_back())
+        else {
+            return Ok(Vec::new());
+        };
+
+        // The times are all the store's, so that no worker's clock matters.
+        let files = self.metadata_files(|_| true).await?;
+        let list = files.iter().find(|file| file.location == location_of(&erasure.manifest_list));
+        let Some(began) = list.map(|list| list.modified) else { return Ok(Vec::new()) };
+        let later = since
+            .iter()
+            .map(|(commit, _)| commit)
+            .filter(|it| it.sequence_number >= erasure.sequence_number);
+        let mut needed = self.named_by(later.chain(&table.metadata().snapshots)).await?;
+        let earlier = table
+            .metadata()
+            .metadata_log
+            .iter()
+            .filter(|it| it.timestamp_ms >= erasure.timestamp_ms);
+        needed.extend(
+            earlier
+                .map(|file| location_of(&file.metadata_file))
+                .chain([table.file.location.clone()]),
+        );
+        let old =
+            files.into_iter().filter(|it| it.modified <= began && !needed.contains(&it.location));
+        Ok(old.map(|file| file.location).collect())
+    }
+
+    /// The metadata files, lists and manifests that are `wanted`, oldest first.
+    async fn metadata_files(&self, wanted: impl Fn(&Object) -> bool) -> Result<Vec<Object>> {
+        let (folder, mut files) = (format!("{}metadata/", self.home.root), Vec::new());
+        let mut pages = pin!(list_pages(self.home.store.as_ref(), &folder, None));
+        while let Some(page) = pages.try_next().await? {
+            let is_metadata =
+                |name: &str| name.ends_with(".avro") || name.ends_with(".metadata.json");
+            files.extend(page.into_iter().filter(|it| is_metadata(&it.location) && wanted(it)));
+        }
+        files.sort_by_key(|file| file.modified);
+        Ok(files)
+    }
+
+    /// The locations of the lists and the manifests of `commits`.
+    async fn named_by<'a>(
+        &self,
+        commits: impl Iterator<Item = &'a Commit>,
+    ) -> Result<BTreeSet<String>> {
+        let lists = stream::iter(commits).map(async |commit| {
+            let listed = optional(self.list(commit).await)?.unwrap_or_default();
+            let paths = listed.iter().map(|listed| &listed.path).chain([&commit.manifest_list]);
+            Ok(paths.map(|path| location_of(path)).collect::<BTreeSet<_>>())
+        });
+        lists.buffered(CONCURRENT_REQUESTS).try_concat().await
     }
 }

@@ -42,7 +42,7 @@ pub(super) enum Content {
 }
 
 /// A data file or a delete file.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Described {
     pub(super) content: Content,
     pub(super) path: String,

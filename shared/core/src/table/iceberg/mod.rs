@@ -41,7 +41,7 @@ use crate::{
     Error, ErrorKind, Result,
     config::Settings,
     model::{CatalogName, DatePart, Race, Time, digest::short_hash, lock},
-    ports::FileIo,
+    ports::{Compute, FileIo},
 };
 
 /// What Lakemark's commits name as their engine.
@@ -271,6 +271,13 @@ impl Table for Iceberg {
         match self.header().await? {
             Some(table) => self.removed_by_others(&table, locations).await,
             None => Ok(BTreeMap::new()),
+        }
+    }
+
+    async fn before_erasure(&self, first: u64, _: &Compute) -> Result<Vec<String>> {
+        match self.header().await?.filter(|_| !self.home.is_managed()) {
+            Some(table) => self.older_than_erasure(&table, first).await,
+            None => Ok(Vec::new()),
         }
     }
 

@@ -186,7 +186,7 @@ impl Node {
 
     /// Fails with the name of a type that Lakemark does not know.
     pub(super) fn field(&self) -> Result<Field, String> {
-        Ok(Field { name: self.name.clone(), source: self.name.clone(), ty: self.ty()? })
+        Ok(Field::new(&self.name, self.ty()?))
     }
 
     pub(super) fn ty(&self) -> Result<Type, String> {

@@ -64,7 +64,7 @@ pub(super) type Tuple = Vec<Option<Datum>>;
 impl PartitionField {
     /// The field for the partition column `name`, which is one of the `hidden` or of the `nodes`.
     /// It has no id yet.
-    pub(super) fn of(name: &str, hidden: &[(&DatePart, String)], nodes: &[Node]) -> Result<Self> {
+    pub(super) fn of(name: &str, hidden: &[(DatePart, String)], nodes: &[Node]) -> Result<Self> {
         let part = hidden.iter().find(|(part, _)| part.column() == name);
         let (transform, source) =
             part.map_or((IDENTITY, name), |(part, source)| (part.unit(), source));
@@ -110,7 +110,7 @@ impl PartitionField {
             ),
             false => (source.name.clone(), ty),
         };
-        Some(Field { source: name.clone(), name, ty })
+        Some(Field::new(&name, ty))
     }
 
     /// `datum` as its `column` spells it.

@@ -29,7 +29,8 @@ pub(super) struct KnownNames<'a> {
 
 impl<'a> KnownNames<'a> {
     pub(super) fn new(table: &'a Schema, options: &'a ReadOptions) -> Self {
-        let stored = table.columns.iter().map(|column| &column.source);
+        let stored =
+            table.columns.iter().flat_map(|column| column.aliases().chain([&column.source]));
         let declared = options.columns.iter().map(|declared| &declared.name);
         let renamed = options.rename.iter().map(|(source, _)| source);
         let listed = options.select.iter().chain(&options.drop).chain(&options.csv.column_names);

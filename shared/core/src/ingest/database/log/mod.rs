@@ -82,7 +82,7 @@ impl<'a> Capture<'a> {
             Error::config(format!("job {:?} does not have `capture = \"log\"`", settings.name))
         })?;
         let log = loader.database.log(source, loader.password(source).await?).await?;
-        let ledger = loader.ledger.for_job(&options.owner);
+        let ledger = loader.ledger.for_job(&options.owner, &options.owner_in_ledger);
         Ok(Self { loader, source, options, ledger, log, deadline })
     }
 
@@ -262,7 +262,7 @@ impl<A: Apply> Run<'_, A> {
         let capture = self.capture;
         tables.sort_by_key(|table| table.logged.pages);
         for table in tables {
-            let name = table.loader.settings.name.clone();
+            let (name, holder) = (table.name().to_owned(), table.holder().to_owned());
             let position = capture.log.end().await?;
             let ended = self.carry_out(&table, Work::Copy { table: &table, position }).await;
             let copied = match ended {
@@ -274,13 +274,13 @@ impl<A: Apply> Run<'_, A> {
                          run {name}`, which has no deadline"
                     ));
                     (self.apply)(table.index, &Update::new(capture, Work::Refuse(error))).await;
-                    capture.release(&self.state, &[], Some(&name), position).await?;
+                    capture.release(&self.state, &[], Some(&holder), position).await?;
                     break;
                 }
                 Ended::Failed | Ended::NeedsCopy => None,
             };
             // A table that could not be copied has no use for the log.
-            let unheld = copied.is_none().then_some(name.as_str());
+            let unheld = copied.is_none().then_some(holder.as_str());
             capture.release(&self.state, copied.as_slice(), unheld, position).await?;
         }
         Ok(Reached::End)

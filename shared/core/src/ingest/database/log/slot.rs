@@ -130,15 +130,15 @@ impl Capture<'_> {
         troubled: Vec<&Loader>,
     ) -> Result<()> {
         let waiting = troubled.iter().map(|loader| &loader.settings).filter(|it| !it.mirrors_log());
-        let served = following.iter().chain(copies).map(Tracked::name);
-        let kept: BTreeSet<_> = served.chain(waiting.map(|it| it.name.as_str())).collect();
+        let served = following.iter().chain(copies).map(Tracked::holder);
+        let kept: BTreeSet<_> = served.chain(waiting.map(|it| it.ledger_name.as_str())).collect();
         let mut is_in_time = true;
         let change = |state: &mut SlotState| {
             state
                 .holds
                 .retain(|job, _| kept.contains(job.as_str()) || !self.loader.settings.has_slot());
-            is_in_time = following.iter().all(|table| state.hold(table.name(), &table.hold));
-            copies.iter().for_each(|table| state.hold_for_copy(table.name()));
+            is_in_time = following.iter().all(|table| state.hold(table.holder(), &table.hold));
+            copies.iter().for_each(|table| state.hold_for_copy(table.holder()));
         };
         self.change(state, change).await?;
         is_in_time.then_some(()).ok_or_else(overtaken)
@@ -156,7 +156,7 @@ impl Capture<'_> {
         let change = |state: &mut SlotState| {
             for table in tables {
                 // If it is too late, the next run finds the gap.
-                state.hold(table.name(), &table.hold);
+                state.hold(table.holder(), &table.hold);
             }
             state.holds.retain(|job, _| Some(job.as_str()) != unheld);
             state.release(end);

@@ -72,6 +72,11 @@ impl Tracked<'_> {
         &self.loader.settings.name
     }
 
+    /// The name of its hold on the slot, which a rename must not change.
+    pub(super) fn holder(&self) -> &str {
+        &self.loader.settings.ledger_name
+    }
+
     /// The key under the names that the table gives it. Empty if there is none.
     pub(super) fn key(&self) -> Vec<String> {
         let options = &self.loader.settings.read;
@@ -100,7 +105,7 @@ impl Tracked<'_> {
         deadline: &Deadline,
     ) -> Result<Standing> {
         let committer = &self.loader.committer;
-        let known = state.holds.get(self.name());
+        let known = state.holds.get(self.holder());
         let head = match head {
             Some(head) if head.plan.is_none() => head,
             Some(_) => {

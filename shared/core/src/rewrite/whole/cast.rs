@@ -61,6 +61,10 @@ impl ColumnCast {
         }
     }
 
+    pub(super) fn column(&self) -> &str {
+        &self.new.name
+    }
+
     /// Whether tombstones can have the column.
     pub(super) fn is_demanding(&self) -> bool {
         self.demand != Demand::None
