@@ -3,9 +3,8 @@
 import json
 import os
 import re
-import subprocess
+import shlex
 import sys
-import textwrap
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -16,35 +15,17 @@ import pytest
 import reference
 from harness.data import csv_of
 from harness.job import Job
+from harness.manual import blocks, expect, follow
 from harness.places import Folder
-from harness.process import PATIENCE_SECONDS, ROOT, binary
+from harness.process import ROOT, binary
 from harness.repair import parquet_of
 from harness.sandbox import Sandbox
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page: Path, language: str) -> list[str]:
-    fence = re.compile(rf"^ *```{language}\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-    return [textwrap.dedent(block) for block in fence.findall(page.read_text("utf-8"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def doc(name: str) -> str:
     return (ROOT / "docs" / name).read_text("utf-8")
-
-
-def execute(sandbox: Sandbox, *command: str | Path) -> subprocess.CompletedProcess[str]:
-    path = f"{binary('lakemark').parent}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run(
-        command,
-        cwd=sandbox.home,
-        env=sandbox.environment | {"PATH": path},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        timeout=PATIENCE_SECONDS,
-    )
 
 
 CONFIGS = {
@@ -59,29 +40,20 @@ def test_a_config_passes_check_and_the_schema(sandbox: Sandbox, name: str) -> No
     (sandbox.home / "lakemark.toml").write_text(CONFIGS[name], "utf-8")
     config = tomllib.loads(CONFIGS[name])
     has_transforms = any("transforms" in job for job in config.get("jobs", {}).values())
+    program = binary("examples/transform" if has_transforms else "lakemark")
 
-    done = execute(sandbox, binary("examples/transform" if has_transforms else "lakemark"), "check")
-
-    assert done.returncode == 0, done.stdout
+    expect(shlex.join([str(program), "check"]), [], sandbox.home, sandbox.environment)
     jsonschema.validate(config, json.loads(reference.lakemark("config-schema")))
 
 
-def test_getting_started_goes_as_it_is_shown(sandbox: Sandbox) -> None:
-    page = ROOT / "docs/getting-started.md"
-    steps = re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]
-    assert steps
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name
+)
+def test_a_page_goes_as_it_is_shown(sandbox: Sandbox, page: Path) -> None:
+    programs = [binary("lakemark").parent, Path(sys.executable).parent, os.environ["PATH"]]
+    environment = {"PATH": os.pathsep.join(map(str, programs)), "PYTHONPATH": str(ROOT / "python")}
 
-    for command, *shown in map(str.splitlines, steps):
-        done = execute(sandbox, "bash", "-c", command)
-
-        fails = any(line.startswith("error:") for line in shown)
-        assert done.returncode == int(fails), f"{command}\n{done.stdout}"
-        for line in shown:
-            pattern = ".*".join(map(re.escape, line.split("…")))
-            assert re.search(f"^{pattern}$", done.stdout, re.MULTILINE), f"{line}\n{done.stdout}"
-
-    [query] = blocks(page, "python")
-    assert "cocoa" in execute(sandbox, sys.executable, "-c", query).stdout
+    follow(page, sandbox.home, sandbox.environment | environment)
 
 
 @pytest.mark.parametrize("page", reference.PAGES)
