@@ -209,3 +209,21 @@ def test_a_moved_source_keeps_its_bookmarks(project: Project) -> None:
 
     assert lake.do("run")["files"] == counts(ingested=1, skipped=2)
     lake.assert_holds(1, 2)
+
+
+@every_format
+def test_a_file_whose_rows_left_in_two_commits_stays_unloaded(
+    project: Project, table_format: str
+) -> None:
+    lake = Lake(project, table_format, EAGER)
+    lake.load("a.csv", "id\n1\n2\n")
+    lake.do("erase", "id=1", "--yes")
+    lake.do("unload", "a.csv", "--yes")
+    lake.load("b.csv", "id\n3\n4\n")
+    lake.do("erase", "id=4", "--yes")
+    lake.lose_ledger()
+
+    lake.do("recover", "--yes")
+
+    assert lake.do("run")["files"] == counts(skipped=2)
+    lake.assert_holds(3)

@@ -97,10 +97,12 @@ async fn come_to_rest(job: &Job) -> Result<(), String> {
         sleep(CALM).await;
         worker::drive(job, job.tick(&deadline).await?.next, &deadline).await?;
         let run = job.run(Request::default(), &deadline).await?;
-        // The second deletes the files that the first removes.
-        for _ in 0..2 {
+        // Each deletes the files that the one before it removed.
+        for round in 0.. {
             sleep(CALM).await;
-            job.compact(false, &deadline).await?;
+            if job.compact(false, &deadline).await?.files_removed == 0 && round > 0 {
+                break;
+            }
         }
         Ok::<_, lakemark_core::Error>((run, job.verify(false, &deadline).await?))
     };

@@ -2,6 +2,13 @@
 
 use super::{Settings, Upstream};
 
+impl Upstream {
+    /// An Iceberg table in Glue may be named by its folder, or by its name there.
+    fn is_of(&self, job: &Settings) -> bool {
+        self.data_root == job.target || self.log_root == job.log_root()
+    }
+}
+
 impl Settings {
     /// Whether it reads the table of `other`, or waits for it.
     pub fn depends_on(&self, other: &Self) -> bool {
@@ -14,24 +21,24 @@ impl Settings {
             other.is_family() && own.is_some_and(|own| own.starts_with('.'))
         };
         let mut tables = awaited.chain(self.inputs());
-        tables.any(|table| table.data_root == other.target || is_of_member(table))
+        tables.any(|table| table.is_of(other) || is_of_member(table))
     }
 
     /// Whether its rows are made from those of the table of `other`.
     pub fn reads(&self, other: &Self) -> bool {
-        self.inputs().any(|table| table.data_root == other.target)
+        self.inputs().any(|table| table.is_of(other))
     }
 
     /// Whether that table is its source, and its own columns mean what they do there.
     pub(crate) fn copies(&self, other: &Self) -> bool {
         let is_plain = self.shaping.sql.is_none() && self.shaping.transforms.is_empty();
-        is_plain && self.upstream().is_some_and(|table| table.data_root == other.target)
+        is_plain && self.upstream().is_some_and(|table| table.is_of(other))
     }
 
     /// Whether it joins that table to the rows of its source, once and for all.
     pub(crate) fn looks_up(&self, other: &Self) -> bool {
         let mut tables = self.shaping.sql.iter().flat_map(|sql| &sql.tables);
-        !self.is_derived() && tables.any(|table| table.data_root == other.target)
+        !self.is_derived() && tables.any(|table| table.is_of(other))
     }
 }
 

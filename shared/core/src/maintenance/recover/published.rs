@@ -44,6 +44,9 @@ struct Inference<'a> {
     continued: BTreeSet<&'a BatchId>,
 }
 
+/// By batch: those that may have taken rows of it out, the latest first.
+type Removers<'a> = BTreeMap<&'a str, Vec<&'a BatchId>>;
+
 /// The rows that a batch adds, by origin.
 fn added<'a>(
     id: &'a BatchId,
@@ -80,13 +83,24 @@ pub(super) fn infer(all: &BTreeMap<BatchId, Written>, evidence: &Evidence) -> Pu
     // Of two that would explain the same, the later was made because the earlier had failed.
     let mut order: Vec<_> = all.keys().collect();
     order.sort_by_key(|id| (all[*id].status.sequence, all[*id].status.exclusive_at.is_some()));
+    let candidates =
+        order.iter().rev().filter(|id| !is_adoption(&all[**id]) && may_be_presumed(&all[**id]));
+    let mut removers = Removers::new();
+    for &id in candidates.clone() {
+        for theirs in all[id].manifest.removed_rows.keys() {
+            removers.entry(theirs).or_default().push(id);
+        }
+    }
     let mut presumed = BTreeSet::new();
-    for &id in order.iter().rev() {
-        if inference.published.contains(id) || is_adoption(&all[id]) || !may_be_presumed(&all[id]) {
+    for &id in candidates {
+        if inference.published.contains(id) {
             continue;
         }
-        let (group, unknown) = inference.with_predecessors([id]);
-        if unknown.is_subset(&missing) && inference.is_borne_out(&group) {
+        let Some(mut group) = inference.joined(&BTreeSet::new(), id, &missing) else { continue };
+        if !inference.is_borne_out(&group) {
+            group = inference.with_removers(group, &removers, &missing);
+        }
+        if inference.is_borne_out(&group) {
             presumed.insert(id.clone());
             inference.accept(group);
         }
@@ -132,10 +146,57 @@ impl<'a> Inference<'a> {
         (found, missing)
     }
 
-    /// Whether the table is as it would be if all of `group` had been published too.
+    /// `group` with the batch `id` and all that it has seen, unless the table rules that out.
+    fn joined(
+        &self,
+        group: &BTreeSet<BatchId>,
+        id: &BatchId,
+        missing: &BTreeSet<BatchId>,
+    ) -> Option<BTreeSet<BatchId>> {
+        let (seen, unknown) = self.with_predecessors([id]);
+        let joined = group | &seen;
+        (unknown.is_subset(missing) && self.is_possible(&joined)).then_some(joined)
+    }
+
+    /// A load's rows may have left in several commits, such as an erasure and then an unload. None
+    /// of those explains their absence alone.
+    fn with_removers(
+        &self,
+        mut group: BTreeSet<BatchId>,
+        removers: &Removers,
+        missing: &BTreeSet<BatchId>,
+    ) -> BTreeSet<BatchId> {
+        let theirs: Vec<_> = group.iter().filter_map(|id| removers.get(&**id)).flatten().collect();
+        for id in theirs {
+            group = self.joined(&group, id, missing).unwrap_or(group);
+        }
+        group
+    }
+
+    fn lacking(&self, origin: &(String, String)) -> i64 {
+        self.unexplained.get(origin).copied().unwrap_or(0)
+    }
+
+    fn removed_by(&self, group: &BTreeSet<BatchId>) -> Counts {
+        let mut removed = Counts::new();
+        for (origin, rows) in
+            group.iter().flat_map(|id| flat_counts(&self.all[id].manifest.removed_rows))
+        {
+            *removed.entry(origin).or_default() += rows;
+        }
+        removed
+    }
+
+    /// Whether the table has the rows that a [possible](Self::is_possible) `group` would leave of its own.
     fn is_borne_out(&self, group: &BTreeSet<BatchId>) -> bool {
-        let members = || group.iter().map(|id| (id, &self.all[id]));
-        let is_contradicted = |(_, written): (&BatchId, &Written)| {
+        let removed = self.removed_by(group);
+        let mut own = group.iter().flat_map(|id| added(id, &self.all[id]));
+        own.all(|(origin, _)| self.lacking(&origin) == removed.get(&origin).copied().unwrap_or(0))
+    }
+
+    /// Whether the table lacks all that `group` takes out.
+    fn is_possible(&self, group: &BTreeSet<BatchId>) -> bool {
+        let is_contradicted = |written: &Written| {
             let continues = written.status.follows.as_ref().filter(|_| !written.is_inferred());
             continues.is_some_and(|earlier| self.continued.contains(earlier))
                 || written
@@ -144,17 +205,13 @@ impl<'a> Inference<'a> {
                     .iter()
                     .any(|file| self.evidence.live.contains(&*file.name()))
         };
-        let mut removed = Counts::new();
-        for (origin, rows) in members().flat_map(|(_, it)| flat_counts(&it.manifest.removed_rows)) {
-            *removed.entry(origin).or_default() += rows;
-        }
-        let lacking = |origin: &_| self.unexplained.get(origin).copied().unwrap_or(0);
+
         // Another engine's rows have no batch, and no manifest counts them.
         let is_counted = |(batch, _): &(String, String)| self.all.contains_key(batch.as_str());
-        let mut own = members().flat_map(|(id, written)| added(id, written));
-        !members().any(is_contradicted)
-            && removed.iter().all(|(origin, rows)| !is_counted(origin) || *rows <= lacking(origin))
-            && own.all(|(origin, _)| lacking(&origin) == removed.get(&origin).copied().unwrap_or(0))
+        let is_lacking =
+            |(origin, rows): (&_, &i64)| !is_counted(origin) || *rows <= self.lacking(origin);
+        !group.iter().map(|id| &self.all[id]).any(is_contradicted)
+            && self.removed_by(group).iter().all(is_lacking)
     }
 
     fn accept(&mut self, group: BTreeSet<BatchId>) {

@@ -341,6 +341,13 @@ impl Table for Log {
     async fn before_erasure(&self, first: u64, compute: &Compute) -> Result<Vec<String>> {
         let Some(latest) = self.latest().await? else { return Ok(Vec::new()) };
         let version = latest.version;
+        // One that is damaged would keep this one from being written. The log was read without it.
+        let own = self.entry(version, ".checkpoint.parquet");
+        if let Some(file) = self.store.stat(&own).await?
+            && self.checkpoint_at(version, &[file], &Hint::default()).await?.is_err()
+        {
+            self.store.delete(&[own]).await?;
+        }
         self.checkpoint(latest, Time::MAX_UTC, compute).await?;
         let objects = list_all(self.store.as_ref(), &self.folder, Some(&self.entry(0, ""))).await?;
         let earlier = objects.iter().map(|object| object.location.clone());
