@@ -91,11 +91,7 @@ impl Game {
 
     async fn work(&self, mut rng: Rng) -> Result<(), String> {
         let end = self.world.now() + BUSY;
-        let faults = Faults {
-            chance: rng.choice([0.0, 0.0, 0.002]).unwrap(),
-            latency: Duration::from_millis(rng.u64(1..6)),
-            stall: Duration::from_secs(9),
-        };
+        let faults = Faults::rare(&mut rng);
         while self.world.now() < end {
             let family = self.family(Link { faults, ..self.world.link() });
             let lifetime =

@@ -115,7 +115,8 @@ impl<'a> Erasing<'a> {
                 ", or set `on_upstream_removal = \"follow\"` there and erase again"
             };
             return Err(Error::blocked(format!(
-                "it is unknown which of its rows were made from the erased ones. Name them with `lakemark erase {} COLUMN=VALUE`{or_follow}",
+                "it is unknown which of its rows were made from the erased ones. Name them with \
+                 `lakemark erase {} COLUMN=VALUE`{or_follow}",
                 shell_word(job.name())
             )));
         }

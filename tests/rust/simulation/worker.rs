@@ -77,7 +77,11 @@ pub(super) async fn live(world: &World, scenario: &Scenario, role: Role<'_>) -> 
                 None => std::future::pending().await,
             }
         };
-        let outcome = tokio::select! { biased; () = restart => Err(()), outcome = timeout(lifetime, work) => outcome.map_err(drop), };
+        let outcome = tokio::select! {
+            biased;
+            () = restart => Err(()),
+            outcome = timeout(lifetime, work) => outcome.map_err(drop),
+        };
         match outcome {
             Err(()) => job = start(rng.bool()),
             Ok(Err(error)) if !is_expected(&error, scenario, role) => {

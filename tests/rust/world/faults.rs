@@ -27,6 +27,17 @@ pub(crate) struct Faults {
     pub(crate) stall: Duration,
 }
 
+impl Faults {
+    /// Few enough for work of thousands of calls to finish, and for most seeds none.
+    pub(crate) fn rare(rng: &mut fastrand::Rng) -> Self {
+        Self {
+            chance: rng.choice([0.0, 0.0, 0.002]).unwrap(),
+            latency: Duration::from_millis(rng.u64(1..6)),
+            stall: Duration::from_secs(9),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Link {
     pub(crate) world: World,

@@ -3,6 +3,7 @@
 
 mod basis;
 mod catalog;
+mod claim;
 mod classify;
 mod erasures;
 mod finish;
@@ -19,8 +20,9 @@ use std::sync::{Arc, Mutex};
 
 pub(crate) use basis::Basis;
 pub(crate) use catalog::Registrar;
+pub(crate) use claim::{Claim, Correction};
 pub(crate) use classify::{BookmarkState, Counted, FileStatus};
-pub(crate) use open::{Claim, Correction, OpenBatch};
+pub(crate) use open::OpenBatch;
 
 pub(crate) use transact::{Begin, Prepared};
 

@@ -67,7 +67,10 @@ impl Committer {
                 false => format!("If the job was renamed, set `renamed_from = {owner:?}`. "),
             };
             return Ok(Some(Error::blocked(format!(
-                "the target {target} was written by Lakemark job {owner:?}, but this ledger has no record of it under the name {name:?}. {renamed}Use the `state` that it was written with, rebuild the ledger from the table with `lakemark recover {}`, or choose an empty target",
+                "the target {target} was written by Lakemark job {owner:?}, but this ledger has \
+                 no record of it under the name {name:?}. {renamed}Use the `state` that it was \
+                 written with, rebuild the ledger from the table with `lakemark recover {}`, or \
+                 choose an empty target",
                 shell_word(name)
             ))));
         }
@@ -97,13 +100,15 @@ impl Committer {
         self.table.forget();
         let remedy = match snapshot {
             Some(_) => format!(
-                "Rebuild the ledger from the table with `lakemark recover {}`, restore both to the same moment",
+                "Rebuild the ledger from the table with `lakemark recover {}`, restore both to \
+                 the same moment",
                 shell_word(&self.settings.name)
             ),
             None => "Restore the table and the ledger to the same moment".to_owned(),
         };
         Err(Error::blocked(format!(
-            "the table of job {:?} at {} {fault}. {remedy}, or start again with an empty target, under a new job name or with another --state",
+            "the table of job {:?} at {} {fault}. {remedy}, or start again with an empty target, \
+             under a new job name or with another --state",
             self.settings.name,
             self.settings.log_root()
         )))

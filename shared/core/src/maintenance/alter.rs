@@ -183,21 +183,45 @@ impl Maintenance {
         let orders = settings.changes.order_by.as_deref().is_some_and(is_it);
 
         let fault = match &change.alteration {
-            _ if is_partition => "divides the table into folders. Take it out of `partition_by`, and run `lakemark repartition` first".to_owned(),
-            Alteration::Retype(ty) if has_parts && !matches!(ty, Type::Date | Type::Timestamp) => {
-                return Err(Error::config(format!("`partition_by` takes a part of {name:?}, so it must stay a date or a timestamp")));
+            _ if is_partition => {
+                "divides the table into folders. Take it out of `partition_by`, and run \
+                 `lakemark repartition` first"
+                    .to_owned()
             }
-            Alteration::Retype(Type::String) if orders && !matches!(old, Type::String | Type::Unknown) => {
-                "orders versions, and as text 4 would outrank 10. Choose a type of number or time".to_owned()
+            Alteration::Retype(ty) if has_parts && !matches!(ty, Type::Date | Type::Timestamp) => {
+                return Err(Error::config(format!(
+                    "`partition_by` takes a part of {name:?}, so it must stay a date or a \
+                     timestamp"
+                )));
+            }
+            Alteration::Retype(Type::String)
+                if orders && !matches!(old, Type::String | Type::Unknown) =>
+            {
+                "orders versions, and as text 4 would outrank 10. Choose a type of number or \
+                 time"
+                    .to_owned()
             }
             Alteration::Retype(_) => return Ok(()),
-            _ if settings.log().is_some() => "is a column of a captured table, whose copy would bring it back. Use `rename` or `drop` in the config".to_owned(),
-            _ if has_parts => "has a part in `partition_by`. Take that out, and run `lakemark repartition` first".to_owned(),
+            _ if settings.log().is_some() => {
+                "is a column of a captured table, whose copy would bring it back. Use `rename` \
+                 or `drop` in the config"
+                    .to_owned()
+            }
+            _ if has_parts => {
+                "has a part in `partition_by`. Take that out, and run `lakemark repartition` \
+                 first"
+                    .to_owned()
+            }
             alteration => {
                 let key = self.manifests.source_checkpoint(head).await?.key;
-                let mut keys = key.iter().chain(&settings.changes.primary_key).chain(&settings.changes.order_by);
+                let mut keys = key
+                    .iter()
+                    .chain(&settings.changes.primary_key)
+                    .chain(&settings.changes.order_by);
                 if keys.any(|key| is_within(key)) || is_it(SEQUENCE) {
-                    "identifies or orders the rows of an upsert, which remembers deleted rows by that name. Give readers another name in a view".to_owned()
+                    "identifies or orders the rows of an upsert, which remembers deleted rows by \
+                     that name. Give readers another name in a view"
+                        .to_owned()
                 } else if let Some(user) = self.user_of(head, alteration, is_within).await? {
                     format!("is named by {user}")
                 } else {

@@ -182,7 +182,8 @@ impl Erasures {
         let mut columns = only_made.filter_map(|path| Some(table.find(path)?.0.column));
         match columns.find(|column| result.column_by_name(column).is_none()) {
             Some(column) => Err(Error::config(format!(
-                "rows are erased by {column:?}, and would be loaded again without it. Select it in `sql`, or give it its new name with `lakemark schema --rename`"
+                "rows are erased by {column:?}, and would be loaded again without it. Select it \
+                 in `sql`, or give it its new name with `lakemark schema --rename`"
             ))),
             None => Ok(()),
         }

@@ -90,7 +90,8 @@ impl Maintenance {
         let table = self.committer.checked_table(&head).await?.unwrap_or_default();
         if let Some(name) = table.other_ref() {
             return Err(Error::blocked(format!(
-                "the tag or branch {name:?} of job {:?}'s table would keep the rows. Drop it, and erase again",
+                "the tag or branch {name:?} of job {:?}'s table would keep the rows. Drop it, \
+                 and erase again",
                 self.settings.name
             )));
         }
@@ -181,15 +182,34 @@ impl Maintenance {
             let [in_table, in_source] = [&table, &source].map(|schema| leaf_type(name, schema));
             let hint = || suggest(name, table.columns.iter().map(|column| column.name.as_str()));
             match (&in_table, &in_source) {
-                (None, None) if table.find(name).is_some() => return Err(Error::config(format!("{column:?} is dropped, and only earlier versions of the table have it. Erase by another column, which takes those versions too"))),
-(None, None) if settings.read.new_columns == NewColumns::Rescue => {
-  done.values.insert((name.to_owned(), value.clone()));
-  done.out_of_reach.push(format!("the table has no column {column:?}, so only `_rescued` was searched for it{}", hint()));
-}
-(None, None) => return Err(Error::config(format!("job {:?} has no column {column:?}{}", settings.name, hint()))),
-                (Some((_, Type::Struct(_))), _) => return Err(Error::config(format!("{column:?} is a struct. Name one of its fields, as {column}.FIELD"))),
+                (None, None) if table.find(name).is_some() => {
+                    return Err(Error::config(format!(
+                        "{column:?} is dropped, and only earlier versions of the table have it. \
+                     Erase by another column, which takes those versions too"
+                    )));
+                }
+                (None, None) if settings.read.new_columns == NewColumns::Rescue => {
+                    done.values.insert((name.to_owned(), value.clone()));
+                    done.out_of_reach.push(format!(
+                        "the table has no column {column:?}, so only `_rescued` was searched for it{}",
+                        hint()
+                    ));
+                }
+                (None, None) => {
+                    return Err(Error::config(format!(
+                        "job {:?} has no column {column:?}{}",
+                        settings.name,
+                        hint()
+                    )));
+                }
+                (Some((_, Type::Struct(_))), _) => {
+                    return Err(Error::config(format!(
+                        "{column:?} is a struct. Name one of its fields, as {column}.FIELD"
+                    )));
+                }
                 (None, Some(_)) => done.out_of_reach.push(format!(
-                    "`sql` makes no column {column:?}, so the rows that the table has are not found by it. Name a column of the table too, or run `lakemark reload`"
+                    "`sql` makes no column {column:?}, so the rows that the table has are not \
+                     found by it. Name a column of the table too, or run `lakemark reload`"
                 )),
 
                 _ => {}
@@ -236,7 +256,8 @@ impl Maintenance {
             ),
             (
                 !checkpoint.tombstones.is_empty() && !names_key && !done.values.is_empty(),
-                "a row that was deleted earlier has left its key, which only an erasure by that key finds",
+                "a row that was deleted earlier has left its key, which only an erasure by that \
+                 key finds",
             ),
             (head.is_adopting, "adopted rows have no known source file"),
             (
@@ -245,11 +266,13 @@ impl Maintenance {
             ),
             (
                 settings.is_managed(),
-                "a table bucket deletes earlier data files and metadata by itself, when its maintenance next removes unreferenced files",
+                "a table bucket deletes earlier data files and metadata by itself, when its \
+                 maintenance next removes unreferenced files",
             ),
             (
                 [&settings.target, &settings.work_folder].iter().any(|it| it.starts_with("s3://")),
-                "if the table's or the work folder's bucket is versioned or replicated, its older versions and replicas stay until they expire",
+                "if the table's or the work folder's bucket is versioned or replicated, its \
+                 older versions and replicas stay until they expire",
             ),
         ];
         done.out_of_reach

@@ -73,7 +73,8 @@ impl Maintenance {
             .put(&self.committer.erasures_location(PURGED), head.erasures.clone().into())
             .await?;
         let words = format!(
-            "the target has files that the table does not list, and that nothing shows to be dead: {}. Delete them if no other engine is writing them",
+            "the target has files that the table does not list, and that nothing shows to be \
+             dead: {}. Delete them if no other engine is writing them",
             some_of(&left)
         );
         Ok(Vec::from_iter((!left.is_empty()).then_some(words)))

@@ -147,12 +147,15 @@ impl Maintenance {
                     table::first_file(self.io.store.as_ref(), &settings.target).await? =>
             {
                 Err(Error::blocked(format!(
-                    "there is no table at {}, but the target has files, such as {file}. Check `table_format` and `work_folder`, restore the table's log, or empty the target to load everything again",
+                    "there is no table at {}, but the target has files, such as {file}. Check \
+                     `table_format` and `work_folder`, restore the table's log, or empty the \
+                     target to load everything again",
                     settings.log_root()
                 )))
             }
             (None, None) if has_no_manifest => Err(Error::blocked(format!(
-                "there is no table at {}, and no manifest in {}, so there is nothing to recover from. Check `target`, `table_format` and `work_folder`",
+                "there is no table at {}, and no manifest in {}, so there is nothing to recover \
+                 from. Check `target`, `table_format` and `work_folder`",
                 settings.log_root(),
                 settings.work_folder
             ))),
@@ -253,7 +256,9 @@ impl Maintenance {
         let published = published::infer(&all, &evidence);
         if !published.missing.is_empty() && !force {
             return Err(Error::blocked(format!(
-                "{} lacks the manifests of {} batch(es) that the table was made from, such as {}. Restore it, or set `work_folder` to where it is. With --force, their files count as new, and their rows would be loaded twice",
+                "{} lacks the manifests of {} batch(es) that the table was made from, such as \
+                 {}. Restore it, or set `work_folder` to where it is. With --force, their files \
+                 count as new, and their rows would be loaded twice",
                 self.settings.work_folder,
                 published.missing.len(),
                 some_of(published.missing.iter().take(1))
@@ -288,7 +293,8 @@ impl Maintenance {
             && published.order.iter().any(|id| all[id].manifest.erasure.is_some());
         if has_lost_erasures && !force {
             return Err(Error::blocked(format!(
-                "rows were erased, and {} no longer says which. Restore it. With --force, they would come back with their files until you erase them again",
+                "rows were erased, and {} no longer says which. Restore it. With --force, they \
+                 would come back with their files until you erase them again",
                 self.committer.erasures_location("")
             )));
         }

@@ -34,15 +34,23 @@ pub(super) fn sentences(
 ) -> Vec<String> {
     let job = shell_word(&settings.name);
     let mut unknown = vec![
-        "which files were held, which runs there were, and whether the job was suspended, unless the ledger still says so. A held file is tried again".to_owned(),
+        "which files were held, which runs there were, and whether the job was suspended, unless \
+         the ledger still says so. A held file is tried again"
+            .to_owned(),
     ];
     if all.values().any(Written::is_inferred) {
         unknown.push(
-            "to which runs the first release's commits belong, and which of them left the bookmark alone. A file that only such a run loaded now counts as loaded".to_owned(),
+            "to which runs the first release's commits belong, and which of them left the \
+             bookmark alone. A file that only such a run loaded now counts as loaded"
+                .to_owned(),
         );
         let numbered = numbered_columns(&rebuilt.schema.schema);
         unknown.extend((!numbered.is_empty()).then(|| {
-            format!("whether files call {} by those names. If one was the second of two namesakes, name it with `rename`", some_of(numbered))
+            format!(
+                "whether files call {} by those names. If one was the second of two namesakes, \
+                 name it with `rename`",
+                some_of(numbered)
+            )
         }));
     }
     let void = all.iter().filter(|(id, _)| rebuilt.batches[*id].state == State::Void);
@@ -50,22 +58,32 @@ pub(super) fn sentences(
     let unloaded: BTreeSet<_> =
         written.map(|(key, _)| key).filter(|key| !rebuilt.bookmarks.contains_key(*key)).collect();
     unknown.extend((!unloaded.is_empty() && settings.files().is_some()).then(|| {
-        format!("whether {} never reached the table, or another engine has deleted every row of theirs. The next run loads them", some_of(unloaded))
+        format!(
+            "whether {} never reached the table, or another engine has deleted every row of \
+             theirs. The next run loads them",
+            some_of(unloaded)
+        )
     }));
     unknown.extend((!missing.is_empty()).then(|| {
-        format!("which files {} batch(es) without a manifest loaded. `lakemark verify {job}` names them; unload each before the next run, or skip it", missing.len())
+        format!(
+            "which files {} batch(es) without a manifest loaded. `lakemark verify {job}` names \
+             them; unload each before the next run, or skip it",
+            missing.len()
+        )
     }));
     if let Some((source, key)) = settings.files().zip(rebuilt.bookmarks.keys().next())
         && !rebuilt.bookmarks.keys().any(|key| key.starts_with(&source.label))
     {
         unknown.push(format!(
-            "whether the files in {} are those that were loaded under names such as {key}. If so, set `moved_from` before the next run",
+            "whether the files in {} are those that were loaded under names such as {key}. If \
+             so, set `moved_from` before the next run",
             source.root
         ));
     }
     unknown.extend(settings.log().map(|log| {
         format!(
-            "how far the replication slot was read. `lakemark recopy {}` begins anew. If the ledger has moved, drop the old one's slot",
+            "how far the replication slot was read. `lakemark recopy {}` begins anew. If the \
+             ledger has moved, drop the old one's slot",
             shell_word(&log.owner)
         )
     }));

@@ -84,7 +84,8 @@ impl Repartition {
             let column = schema.column(&part.column()).filter(|it| it.ty != part.column_type());
             if let Some(Field { name, ty, .. }) = column {
                 return Err(Error::config(format!(
-                    "`partition_by` needs the name {name:?}, which a column of type {ty} has. Rename that with `lakemark schema`"
+                    "`partition_by` needs the name {name:?}, which a column of type {ty} has. \
+                     Rename that with `lakemark schema`"
                 )));
             }
         }

@@ -297,7 +297,10 @@ impl Choice<'_> {
                 && self.guess.sample.delimiter.is_none()
                 && !self.is_known();
             return is_doubtful.then(|| {
-                format!("it was divided at {delimiter:?}, which values may have too; set `delimiter` to decide that yourself")
+                format!(
+                    "it was divided at {delimiter:?}, which values may have too; set `delimiter` \
+                     to decide that yourself"
+                )
             });
         };
         let rival = self.guess.sheets[rival.sheet].0.dialect;

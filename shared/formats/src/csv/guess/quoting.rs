@@ -126,7 +126,8 @@ impl Quoting {
         );
         let backslash = self.doubts_backslash.then_some(match self.backslash {
             Role::Switched => {
-                "its backslashes were read as escapes, but may be text; set `escape` to decide that yourself"
+                "its backslashes were read as escapes, but may be text; set `escape` to decide \
+                 that yourself"
             }
             _ => {
                 "its backslashes were read as text, but may be escapes; set `escape = \"\"` to say \
