@@ -52,7 +52,10 @@ use crate::{
 };
 
 /// The version of everything stored in the ledger and the work folder.
-pub(crate) const FORMAT: u32 = 1;
+///
+/// Format 2 only adds fields and kinds of item, so format 1 is read as it is. A reader of format 1
+/// would skip those fields, and so publish a batch without its new schema, or forget an erasure.
+pub(crate) const FORMAT: u32 = 2;
 /// Fixed for ever: stored keys depend on it.
 const SHARDS: u64 = 16;
 const WRITE_ATTEMPTS: u32 = 4;
