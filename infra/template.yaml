@@ -1,6 +1,6 @@
 AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
-Description: Lakemark loads files that land in S3 into Delta or Parquet tables, exactly once.
+Description: Lakemark loads files that land in S3 into Delta, Iceberg or Parquet tables, exactly once.
 
 # Every parameter has a working default. docs/deployment.md is the manual.
 Parameters:
@@ -148,6 +148,42 @@ Parameters:
     AllowedPattern: "(sg-[0-9a-f]+(,sg-[0-9a-f]+)*)?"
     Description: The security groups for those subnets, joined by commas.
 
+  # Grants for a config's jobs, in place of those that follow from the buckets and prefixes above.
+  SourceBucketArns:
+    Type: String
+    Default: ""
+    AllowedPattern: "(arn:[^,]+(,arn:[^,]+)*)?"
+    Description: Leave this to lakemark stack. The buckets of SourceArns.
+  SourceArns:
+    Type: String
+    Default: ""
+    AllowedPattern: "(arn:[^,]+(,arn:[^,]+)*)?"
+    Description: Leave this to lakemark stack. The objects that jobs only read.
+  LakeBucketArns:
+    Type: String
+    Default: ""
+    AllowedPattern: "(arn:[^,]+(,arn:[^,]+)*)?"
+    Description: Leave this to lakemark stack. The buckets of LakeArns.
+  LakeArns:
+    Type: String
+    Default: ""
+    AllowedPattern: "(arn:[^,]+(,arn:[^,]+)*)?"
+    Description: Leave this to lakemark stack. The tables and work folders.
+  GlueArns:
+    Type: String
+    Default: ""
+    AllowedPattern: "(arn:[^,]+(,arn:[^,]+)*)?"
+    Description: Leave this to lakemark stack. The Glue tables that jobs keep.
+  GlueInputArns:
+    Type: String
+    Default: ""
+    AllowedPattern: "(arn:[^,]+(,arn:[^,]+)*)?"
+    Description: Leave this to lakemark stack. The Glue tables that jobs only read.
+  EventPattern:
+    Type: String
+    Default: ""
+    Description: Leave this to lakemark stack. The events that start loads.
+
   # Capacity.
   Architecture:
     Type: String
@@ -211,8 +247,20 @@ Rules:
         Assert: !Or
           - !And [!Equals [!Ref SubnetIds, ""], !Equals [!Ref SecurityGroupIds, ""]]
           - !And [!Not [!Equals [!Ref SubnetIds, ""]], !Not [!Equals [!Ref SecurityGroupIds, ""]]]
+  ListsAreWhole:
+    RuleCondition: !Not [!Equals [!Ref LakeArns, ""]]
+    Assertions:
+      - AssertDescription: LakeArns goes with the other parameters that lakemark stack prints.
+        Assert: !Not
+          - !Or
+            - !Equals [!Ref ConfigFile, ""]
+            - !Equals [!Ref SourceBucketArns, ""]
+            - !Equals [!Ref SourceArns, ""]
+            - !Equals [!Ref LakeBucketArns, ""]
+            - !Equals [!Ref EventPattern, ""]
   TablesAreNotWatched:
     RuleCondition: !And
+      - !Equals [!Ref LakeArns, ""]
       - !Not [!Equals [!Ref SourceBucket, ""]]
       - !Equals [!Ref SourceBucket, !Ref LakeBucket]
     Assertions:
@@ -231,7 +279,14 @@ Rules:
 Conditions:
   HasConfig: !Not [!Equals [!Ref ConfigFile, ""]]
   CreatesSource: !Equals [!Ref SourceBucket, ""]
-  AttachesSource: !Not [!Condition CreatesSource]
+  HasLists: !And
+    - !Not [!Equals [!Ref LakeArns, ""]]
+    - !Not [!Equals [!Ref LakeBucketArns, ""]]
+    - !Not [!Equals [!Ref SourceArns, ""]]
+    - !Not [!Equals [!Ref SourceBucketArns, ""]]
+  HasGlueList: !Not [!Equals [!Ref GlueArns, ""]]
+  HasGlueInputs: !Not [!Equals [!Ref GlueInputArns, ""]]
+  HasRule: !Or [!Not [!Condition CreatesSource], !Condition HasLists]
   HasSourcePrefix: !Not [!Equals [!Ref SourcePrefix, ""]]
   CreatesLake: !Equals [!Ref LakeBucket, ""]
   CreatesLedger: !Equals [!Ref LedgerTable, ""]
@@ -469,6 +524,9 @@ Resources:
                 ArnEquals:
                   # Spelt out, because a reference to the bucket would make a cycle.
                   aws:SourceArn: !Sub arn:${AWS::Partition}:s3:::${BucketPrefix}-landing-${AWS::AccountId}-${AWS::Region}
+            - !Ref AWS::NoValue
+          - !If
+            - HasRule
             - Effect: Allow
               Principal: { Service: events.amazonaws.com }
               Action: sqs:SendMessage
@@ -476,27 +534,30 @@ Resources:
               Condition:
                 ArnEquals:
                   aws:SourceArn: !GetAtt SourceRule.Arn
+            - !Ref AWS::NoValue
 
   # An existing bucket's notifications can only be replaced as a whole, so the stack leaves them
   # alone and listens through EventBridge. enable_eventbridge.py turns that on.
   SourceRule:
     Type: AWS::Events::Rule
-    Condition: AttachesSource
+    Condition: HasRule
     Properties:
       Description: Sends the source's new files to Lakemark.
-      EventPattern:
-        source: [aws.s3]
-        detail-type: [Object Created]
-        detail:
-          bucket:
-            name: [!Ref SourceBucket]
-          object: !If
-            - HasSourcePrefix
-            # Both spellings of dt=1/, as AWS does not say whether these keys are encoded.
-            - key:
-                - prefix: !Ref SourcePrefix
-                - prefix: !Join ["%3D", !Split ["=", !Ref SourcePrefix]]
-            - !Ref AWS::NoValue
+      EventPattern: !If
+        - HasLists
+        - !Ref EventPattern
+        - source: [aws.s3]
+          detail-type: [Object Created]
+          detail:
+            bucket:
+              name: [!Ref SourceBucket]
+            object: !If
+              - HasSourcePrefix
+              # Both spellings of dt=1/, as AWS does not say whether these keys are encoded.
+              - key:
+                  - prefix: !Ref SourcePrefix
+                  - prefix: !Join ["%3D", !Split ["=", !Ref SourcePrefix]]
+              - !Ref AWS::NoValue
       Targets:
         - { Id: ingest, Arn: !GetAtt WorkQueue.Arn }
 
@@ -631,9 +692,12 @@ Resources:
           - Sid: ListLake
             Effect: Allow
             Action: s3:ListBucket
-            Resource: !Sub
-              - arn:${AWS::Partition}:s3:::${Bucket}
-              - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+            Resource: !If
+              - HasLists
+              - !Split [",", !Ref LakeBucketArns]
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}
+                - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
           - Sid: WriteTablesAndWorkFolders
             Effect: Allow
             Action:
@@ -642,27 +706,32 @@ Resources:
               - s3:DeleteObject
               - s3:AbortMultipartUpload
             Resource: !If
-              - HasConfig
-              - - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
-              - - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
-                - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+              - HasLists
+              - !Split [",", !Ref LakeArns]
+              - !If
+                - HasConfig
+                - - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                - - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                  - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
           - !If
             - CommitsInGlue
             - Sid: CommitToIceberg
               Effect: Allow
               Action: ["glue:GetTable", "glue:CreateTable", "glue:UpdateTable"]
-              Resource:
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
-                - !Sub
-                  - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
-                  - Table: !If [HasConfig, "*", !Ref JobName]
+              Resource: !If
+                - HasGlueList
+                - !Split [",", !Ref GlueArns]
+                - - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                  - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                  - !Sub
+                    - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
+                    - Table: !If [HasConfig, "*", !Ref JobName]
             - !Ref AWS::NoValue
           - !If
             - CommitsUnderKey
@@ -720,15 +789,21 @@ Resources:
           - Sid: ListSource
             Effect: Allow
             Action: s3:ListBucket
-            Resource: !Sub
-              - arn:${AWS::Partition}:s3:::${Bucket}
-              - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
+            Resource: !If
+              - HasLists
+              - !Split [",", !Ref SourceBucketArns]
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}
+                - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
           - Sid: ReadSource
             Effect: Allow
             Action: ["s3:GetObject", "s3:GetObjectVersion"]
-            Resource: !Sub
-              - arn:${AWS::Partition}:s3:::${Bucket}/${SourcePrefix}*
-              - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
+            Resource: !If
+              - HasLists
+              - !Split [",", !Ref SourceArns]
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}/${SourcePrefix}*
+                - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
           - Sid: HandWorkOn
             Effect: Allow
             Action: sqs:SendMessage
@@ -744,12 +819,21 @@ Resources:
                 - glue:BatchCreatePartition
                 - glue:BatchUpdatePartition
                 - glue:UpdatePartition
-              Resource:
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
-                - !Sub
-                  - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
-                  - Table: !If [HasConfig, "*", !Ref JobName]
+              Resource: !If
+                - HasGlueList
+                - !Split [",", !Ref GlueArns]
+                - - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                  - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                  - !Sub
+                    - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
+                    - Table: !If [HasConfig, "*", !Ref JobName]
+            - !Ref AWS::NoValue
+          - !If
+            - HasGlueInputs
+            - Sid: ReadGlueInputs
+              Effect: Allow
+              Action: glue:GetTable
+              Resource: !Split [",", !Ref GlueInputArns]
             - !Ref AWS::NoValue
           - !If
             - HasSecrets
@@ -898,34 +982,53 @@ Resources:
             Effect: Allow
             Action: s3:GetObject
             Resource: !If
-              - HasConfig
-              - - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
-              - - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
-                - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+              - HasLists
+              - !Split [",", !Ref LakeArns]
+              - !If
+                - HasConfig
+                - - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                - - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                  - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
           - Sid: ListLake
             Effect: Allow
             Action: s3:ListBucket
-            Resource: !Sub
-              - arn:${AWS::Partition}:s3:::${Bucket}
-              - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+            Resource: !If
+              - HasLists
+              - !Split [",", !Ref LakeBucketArns]
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}
+                - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
           - Sid: InspectSource
             Effect: Allow
             Action: ["s3:ListBucket", "s3:GetBucketNotification"] # doctor checks the events.
-            Resource: !Sub
-              - arn:${AWS::Partition}:s3:::${Bucket}
-              - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
+            Resource: !If
+              - HasLists
+              - !Split [",", !Ref SourceBucketArns]
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}
+                - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
           - Sid: ReadSource
             Effect: Allow
             Action: s3:GetObject
-            Resource: !Sub
-              - arn:${AWS::Partition}:s3:::${Bucket}/${SourcePrefix}*
-              - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
+            Resource: !If
+              - HasLists
+              - !Split [",", !Ref SourceArns]
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}/${SourcePrefix}*
+                - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
+          - Sid: FollowEvents
+            Effect: Allow
+            Action:
+              - events:ListRuleNamesByTarget
+              - events:DescribeRule
+              - lambda:ListEventSourceMappings
+            Resource: "*" # IAM accepts nothing narrower for the lists, and any rule may feed the queue.
           - Sid: CountMessages
             Effect: Allow
             Action: sqs:GetQueueAttributes
@@ -935,12 +1038,14 @@ Resources:
             - Sid: ReadCatalog
               Effect: Allow
               Action: glue:GetTable
-              Resource:
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
-                - !Sub
-                  - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
-                  - Table: !If [HasConfig, "*", !Ref JobName]
+              Resource: !If
+                - HasGlueList
+                - !Split [",", !Ref GlueArns]
+                - - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                  - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                  - !Sub
+                    - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
+                    - Table: !If [HasConfig, "*", !Ref JobName]
             - !Ref AWS::NoValue
           - !If
             - HasTableBucket
@@ -948,6 +1053,13 @@ Resources:
               Effect: Allow
               Action: ["s3tables:GetTableMetadataLocation", "s3tables:GetTableData"]
               Resource: [!Ref TableBucketArn, !Sub "${TableBucketArn}/table/*"]
+            - !Ref AWS::NoValue
+          - !If
+            - HasGlueInputs
+            - Sid: ReadGlueInputs
+              Effect: Allow
+              Action: glue:GetTable
+              Resource: !Split [",", !Ref GlueInputArns]
             - !Ref AWS::NoValue
           - !If
             - HasSecrets
@@ -995,16 +1107,19 @@ Resources:
             Effect: Allow
             Action: ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
             Resource: !If
-              - HasConfig
-              - - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
-              - - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
-                - !Sub
-                  - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
-                  - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+              - HasLists
+              - !Split [",", !Ref LakeArns]
+              - !If
+                - HasConfig
+                - - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                - - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}/*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
+                  - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/${LakePrefix}${JobName}.lakemark/*
+                    - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
           - Sid: HandWorkOn
             Effect: Allow
             Action: sqs:SendMessage
@@ -1025,12 +1140,14 @@ Resources:
                 - glue:BatchUpdatePartition
                 - glue:UpdatePartition
                 - glue:BatchDeletePartition
-              Resource:
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
-                - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
-                - !Sub
-                  - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
-                  - Table: !If [HasConfig, "*", !Ref JobName]
+              Resource: !If
+                - HasGlueList
+                - !Split [",", !Ref GlueArns]
+                - - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                  - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                  - !Sub
+                    - arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/${Table}
+                    - Table: !If [HasConfig, "*", !Ref JobName]
             - !Ref AWS::NoValue
           - !If
             - HasTableBucket
@@ -1307,12 +1424,12 @@ Resources:
 
 Outputs:
   Source:
-    Description: Put files here. With a config, every job's source lies under it.
+    Description: Put files here. With a config, it is granted unless SourceArns is set.
     Value: !Sub
       - s3://${Bucket}/${SourcePrefix}
       - Bucket: !If [CreatesSource, !Ref NewSourceBucket, !Ref SourceBucket]
   Target:
-    Description: The table. With a config, every job's target lies under it.
+    Description: The table. With a config, the folder that is granted unless LakeArns is set.
     Value: !Sub
       - s3://${Bucket}/${LakePrefix}${Table}
       - Bucket: !If [CreatesLake, !Ref NewLakeBucket, !Ref LakeBucket]
@@ -1346,7 +1463,7 @@ Outputs:
     Description: The role of tick, for Lake Formation grants and for key and bucket policies.
     Value: !GetAtt TickRole.Arn
   CompactRoleArn:
-    Description: The role of compact, for key and bucket policies. It never calls the catalog.
+    Description: The role of compact, for key and bucket policies, and for Lake Formation grants on Iceberg tables.
     Value: !GetAtt CompactRole.Arn
   ReadOnlyPolicyArn:
     Description: Attach it to people who inspect jobs and tables with the CLI.

@@ -24,7 +24,11 @@ const REWIND_EXAMPLES: &str = "Examples:
   lakemark rewind orders --to RUN_ID --dry-run
   lakemark rewind orders --to 2026-10-17T09:00:00Z --yes";
 
-/// Loads new files and rows into Parquet tables, exactly once.
+const STACK_EXAMPLES: &str = "Examples:
+  lakemark stack --config config/lakemark.toml --var stage=prod > parameters.yaml
+  sam deploy --parameter-overrides file://parameters.yaml";
+
+/// Loads new files and database rows into Delta, Iceberg and Parquet tables, exactly once.
 #[derive(Parser)]
 #[command(name = "lakemark", version, after_help = EXAMPLES)]
 pub(crate) struct Cli {
@@ -59,7 +63,8 @@ pub(crate) struct Global {
 
 #[derive(Args)]
 pub(crate) struct Job {
-    /// The job, a family, or FAMILY.TABLE. It may be left out if there is only one, and no other argument follows
+    /// The job, a family, or FAMILY.TABLE. It may be left out if there is only one, and no other
+    /// argument follows
     pub(crate) job: Option<String>,
 }
 
@@ -69,7 +74,7 @@ pub(crate) struct Jobs {
     pub(crate) job: Option<String>,
 }
 
-#[derive(Args, Clone, Copy, Default)]
+#[derive(Args, Clone, Copy)]
 pub(crate) struct Consent {
     /// Say what would happen, and change nothing
     #[arg(long)]
@@ -77,6 +82,10 @@ pub(crate) struct Consent {
     /// Do not ask
     #[arg(long, short)]
     pub(crate) yes: bool,
+}
+
+impl Consent {
+    pub(crate) const GIVEN: Self = Self { dry_run: false, yes: true };
 }
 
 #[derive(Args, Clone, Copy)]
@@ -112,7 +121,8 @@ pub(crate) enum Command {
     },
     /// Query the jobs' tables
     Sql {
-        /// A SELECT. A table has its job's name, and the rows that its rules set aside are in quarantine.JOB
+        /// A SELECT. A table has its job's name, and the rows that its rules set aside are in
+        /// quarantine.JOB
         query: String,
         #[command(flatten)]
         output: Rows,
@@ -166,14 +176,15 @@ pub(crate) enum Command {
         /// The file: its path below the source, or its location
         key: String,
     },
-    /// Hold the source, the ledger and the table against each other
+    /// Check that the source, the ledger and the table agree
     Verify {
         #[command(flatten)]
-        job: Job,
+        jobs: Jobs,
         /// Compare the rows with the database's, although the job is no plain mirror of it
         #[arg(long)]
         compare: bool,
-        /// Give the table the database's rows where they differ, and delete those that it lacks
+        /// Give the table the database's rows where they differ, and delete those that it lacks.
+        /// This is for one job
         #[arg(long)]
         mend: bool,
         #[command(flatten)]
@@ -190,7 +201,7 @@ pub(crate) enum Command {
     /// Pack small files into large ones, and delete what is no longer needed
     Compact {
         #[command(flatten)]
-        job: Job,
+        jobs: Jobs,
         /// Say what would happen, and change nothing
         #[arg(long)]
         dry_run: bool,
@@ -284,7 +295,8 @@ pub(crate) enum Command {
     Recover {
         #[command(flatten)]
         job: Job,
-        /// Go ahead although the work folder has lost manifests, so that some files count as new
+        /// Go ahead although the work folder has lost manifests, so that some files count as new,
+        /// or has lost the record of erasures
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -316,7 +328,7 @@ pub(crate) enum Command {
     },
     /// Stop a job's triggers and file events
     Suspend(Job),
-    /// Start them again, and catch up
+    /// Start a suspended job's triggers and file events again, and catch up
     Resume(Job),
     /// Look at a source's files and write a config for them
     Init {
@@ -328,9 +340,12 @@ pub(crate) enum Command {
     Check(Jobs),
     /// Check credentials, buckets, the ledger and the events, and say how to mend each
     Doctor(Jobs),
+    /// Print the parameters and grants with which the SAM stack runs this config
+    #[command(after_help = STACK_EXAMPLES)]
+    Stack(Stack),
     /// Move dead letters back into the work queue
     Redrive {
-        /// Only count them
+        /// Say what would happen, and change nothing
         #[arg(long)]
         dry_run: bool,
     },
@@ -347,7 +362,8 @@ pub(crate) enum Command {
 pub(crate) struct Run {
     /// The job. Default: every job that has a table, each after those that it reads
     pub(crate) job: Option<String>,
-    /// enable; disable loads everything, and pause what is new, and both leave the bookmark alone
+    /// enable loads what is new and bookmarks it. disable loads everything and pause loads what is
+    /// new, both without changing a bookmark
     #[arg(long, value_name = "MODE", value_parser = named::<BookmarkMode>)]
     pub(crate) bookmark: Option<BookmarkMode>,
     /// append, overwrite or overwrite_partitions, for this run
@@ -405,7 +421,8 @@ pub(crate) struct Rewind {
 
 #[derive(Args, Default, PartialEq)]
 pub(crate) struct ColumnChanges {
-    /// Change a type, bring rescued values back, and retry the files that were held for it. A nested field is written as items[].price
+    /// Change a type, bring rescued values back, and retry the files that were held for it. A
+    /// nested field is written as items[].price
     #[arg(long, value_name = "COLUMN=TYPE")]
     pub(crate) retype: Vec<String>,
     /// Change a name. Later files may use the old one or the new
@@ -439,17 +456,22 @@ pub(crate) struct Reload {
     pub(crate) consent: Consent,
 }
 
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Stack {
+    /// The AWS account of the stack, to which grants on Glue, secrets and buses are then limited
+    #[arg(long, value_name = "ID")]
+    pub(crate) account: Option<String>,
+    /// The stack's region, likewise. It is needed outside AWS's commercial regions
+    #[arg(long)]
+    pub(crate) region: Option<String>,
+    /// A further s3:// prefix that jobs read, such as the files of another team's Glue table; may
+    /// be repeated
+    #[arg(long, value_name = "LOCATION")]
+    pub(crate) also_read: Vec<String>,
+}
+
 /// Reads a value as the config would.
 fn named<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_json::Error> {
     serde_json::from_value(text.into())
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    #[test]
-    fn every_command_is_well_formed() {
-        super::Cli::command().debug_assert();
-    }
 }

@@ -129,8 +129,8 @@ impl Context {
         &self,
         command: impl Future<Output = T>,
     ) -> (T, Vec<Answer>) {
-        self.kept.replace(Some(Vec::new()));
-        (command.await, self.kept.take().unwrap_or_default())
+        let outer = self.kept.replace(Some(Vec::new()));
+        (command.await, self.kept.replace(outer).unwrap_or_default())
     }
 
     pub(crate) fn check_interrupt(&self) -> Result<()> {

@@ -6,12 +6,13 @@
 mod args;
 mod commands;
 mod context;
+mod help;
 mod terminal;
 
 use std::{process::ExitCode, sync::Arc};
 
 use args::{Cli, Command};
-use clap::Parser;
+use clap::FromArgMatches;
 use context::Context;
 use lakemark_core::{Error, ErrorKind, Result};
 pub use lakemark_core::{Transform, arrow};
@@ -21,7 +22,8 @@ const BAD_USAGE: u8 = 2;
 
 /// Runs the command that the process's arguments give.
 pub fn main(transforms: Vec<Arc<dyn Transform>>) -> ExitCode {
-    let Cli { command, global } = Cli::parse();
+    let arguments = Cli::from_arg_matches(&help::command().get_matches());
+    let Cli { command, global } = arguments.unwrap_or_else(|error| error.exit());
     terminal::start_log();
     let context = Context::new(global, transforms);
 

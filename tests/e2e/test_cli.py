@@ -1,12 +1,16 @@
 """The arguments and output of `lakemark run` and `lakemark show`."""
 
 import json
+import re
+import shlex
 
 import pytest
 
 from harness.data import csv_of
 from harness.job import NAME, Job, Run, counts
 from harness.places import Folder
+from harness.process import ROOT
+from harness.project import FOLDERS, Project
 from harness.sandbox import Sandbox
 from harness.table import Table
 
@@ -128,3 +132,90 @@ def test_show_before_any_run_names_the_table(folder_job: Job) -> None:
     stderr = folder_job.sandbox.lakemark("show", NAME).expect(1).stderr
 
     assert folder_job.target.location in stderr
+
+
+def test_help_groups_the_commands_by_task(sandbox: Sandbox) -> None:
+    overview = sandbox.lakemark("--help").expect(0).stdout
+
+    assert "\nLoad:\n  run " in overview
+    assert "\nChange a table:\n  schema " in overview
+    assert "--config <FILE>" in overview
+
+
+def test_a_run_with_nothing_new_says_only_its_summary(folder_job: Job) -> None:
+    folder_job.source.put("a.csv", csv_of([1]))
+    folder_job.run()
+
+    again = folder_job.sandbox.lakemark("run").expect(0)
+
+    assert (again.stderr, len(again.stdout.splitlines())) == ("", 1)
+
+
+def test_verify_and_compact_take_every_job_when_none_is_named(project: Project) -> None:
+    total = '[jobs.total]\nsql = "select count(*) as n from shop.a"\ntarget = "total"\n'
+    project.configure(FOLDERS + total)
+    project.put("a/1.csv", "id\n1\n")
+    project.cli("run")
+
+    assert [job["job"] for job in project.json("compact")["jobs"]] == ["shop", "total"]
+    assert project.json("verify")["failed"] == []
+    next((project.sandbox.home / "lake/a").glob("*.parquet")).unlink()
+    verified = project.json("verify", exit_code=1)
+    assert [job["job"] for job in verified["failed"]] == ["shop"]
+    assert verified["jobs"][0]["failed"][0]["job"] == "shop.a"
+
+
+def test_the_advice_for_a_held_file_can_be_run_as_it_is(project: Project) -> None:
+    project.configure(FOLDERS)
+    project.put("a b/1.csv", "id\n1\n")
+    project.run()
+    project.put("a b/2.csv", "id\nx\n")
+
+    [advice] = re.findall("`lakemark (schema .*?)`", project.cli("run", exit_code=1).stderr)[:1]
+    project.cli(*shlex.split(advice.replace("TYPE", "string")), "--yes")
+
+    assert project.table("a b").tuples("id") == [("1",), ("x",)]
+
+
+def test_explain_knows_that_a_run_does_not_look_that_far_back(folder_job: Job) -> None:
+    folder_job.configure(path_pattern="{year}/{month}/{day}/*", look_back="2d")
+    folder_job.source.put("2020/01/01/a.csv", csv_of([1]))
+
+    said = folder_job.sandbox.lakemark("explain", NAME, "2020/01/01/a.csv").expect(0).stdout
+    [advice] = re.findall("`lakemark (run .*?)`", said)
+    folder_job.sandbox.lakemark(*advice.split()).expect(0)
+
+    assert folder_job.table.ids() == [1]
+
+
+def test_doctor_and_a_dry_run_refuse_what_a_run_would(project: Project) -> None:
+    project.configure('[jobs.shop]\nsource = "in"\ntarget = "lake"\n')
+    project.put("a.csv", "id\n1\n")
+    project.run()
+
+    project.configure('[jobs.copy]\nsource = "lake"\ntarget = "copy"\n')
+    assert "is a Delta table" in project.cli("doctor", exit_code=1).stdout
+    project.configure('[jobs.other]\nsource = "in"\ntarget = "lake"\n')
+    assert (
+        project.cli("run", "--dry-run", exit_code=1).stderr
+        in project.cli("run", exit_code=1).stderr
+    )
+
+
+def test_a_renamed_family_answers_to_its_old_name(project: Project) -> None:
+    project.configure(FOLDERS)
+    project.put("a/1.csv", "id\n1\n")
+    project.run()
+    project.configure(FOLDERS.replace("shop", "store") + 'renamed_from = "shop"\n')
+
+    assert project.json("run", "shop")["job"] == "store"
+    assert project.json("verify", "shop.a")["job"] == "store.a"
+
+
+@pytest.mark.parametrize("source", ["in/{table}/", "postgres://reader@db/shop"])
+def test_init_says_where_to_find_a_config_that_it_cannot_write(
+    sandbox: Sandbox, source: str
+) -> None:
+    [page] = re.findall(r"docs/\w+\.md", sandbox.lakemark("init", source).expect(2).stderr)
+
+    assert "```toml" in (ROOT / page).read_text("utf-8")

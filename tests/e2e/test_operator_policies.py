@@ -39,6 +39,9 @@ READS = {
     "s3:GetObject",
     "s3:GetBucketNotification",
     "sqs:GetQueueAttributes",
+    "events:ListRuleNamesByTarget",
+    "events:DescribeRule",
+    "lambda:ListEventSourceMappings",
     "glue:GetTable",
     "s3tables:GetTableMetadataLocation",
     "s3tables:GetTableData",
@@ -68,6 +71,9 @@ def test_the_repairer_reaches_little_more_than_the_functions_do(stack: Stack) ->
         "sqs:GetQueueAttributes": {"<WorkQueue.Arn>", "<DeadLetterQueue.Arn>"},
         "sqs:ReceiveMessage": {"<DeadLetterQueue.Arn>"},
         "sqs:DeleteMessage": {"<DeadLetterQueue.Arn>"},
+        "events:ListRuleNamesByTarget": {"*"},
+        "events:DescribeRule": {"*"},
+        "lambda:ListEventSourceMappings": {"*"},
     }
     if stack.holds("HasCatalog"):
         tables = ingest["glue:UpdateTable"]
@@ -305,12 +311,13 @@ def test_each_command_calls_only_what_its_policy_allows(
     change("reset", NAME)
     repair("doctor")
 
-    # Only Iceberg is read through the catalog.
-    assert operators.unused(READER) <= (
+    # The bucket notifies the queue itself here, and only Iceberg is read through the catalog.
+    unread = {"events:ListRuleNamesByTarget", "events:DescribeRule"}
+    assert operators.unused(READER) <= unread | (
         {"glue:GetTable"} if kind in ("delta", "parquet") else set()
     )
     # Glue may hold a batch of updates against the action for a single one.
-    spare = {"s3:AbortMultipartUpload", "glue:UpdatePartition"}
+    spare = unread | {"s3:AbortMultipartUpload", "glue:UpdatePartition"}
     if kind != "parquet":
         spare |= {action for action in operators.grants[REPAIRER] if "Partition" in action}
     if kind == "table bucket":

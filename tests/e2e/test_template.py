@@ -20,7 +20,15 @@ from harness.job import Job
 from harness.ledger import DynamoLedger
 from harness.places import S3Prefix
 from harness.process import ROOT
-from harness.template import EVERYTHING, INFRA, Stack, s3_needs, template
+from harness.template import (
+    EVERYTHING,
+    INFRA,
+    LISTS,
+    Stack,
+    overrides_as_sam_reads_them,
+    s3_needs,
+    template,
+)
 
 FUNCTIONS = ["ingest", "tick", "compact"]
 
@@ -45,7 +53,7 @@ def stack(request: pytest.FixtureRequest) -> Stack:
 
 
 def test_the_two_stacks_take_every_condition_both_ways() -> None:
-    plain, full = Stack(), Stack(**EVERYTHING)
+    plain, full = Stack(), Stack(**EVERYTHING | LISTS)
 
     assert [
         name for name in template()["Conditions"] if plain.holds(name) == full.holds(name)
@@ -262,6 +270,8 @@ def test_an_existing_bucket_is_heard_through_eventbridge() -> None:
         ({}, []),
         (EVERYTHING, []),
         ({"SubnetIds": "subnet-0a"}, ["VpcIsWhole"]),
+        (EVERYTHING | LISTS, []),
+        ({"LakeArns": LISTS["LakeArns"]}, ["ListsAreWhole"]),
         ({"KmsKeyArn": EVERYTHING["KmsKeyArn"], "S3Encryption": "AES256"}, ["KeyIsNotBypassed"]),
         (EVERYTHING | {"S3Encryption": "AES256"}, []),
         ({"SourceBucket": "both", "LakeBucket": "both"}, ["TablesAreNotWatched"]),
@@ -271,13 +281,7 @@ def test_an_existing_bucket_is_heard_through_eventbridge() -> None:
 def test_parameters_that_cannot_work_are_refused(
     parameters: dict[str, str], broken: list[str]
 ) -> None:
-    rules = Stack(**parameters).resolve(template()["Rules"])
-
-    assert broken == [
-        name
-        for name, rule in rules.items()
-        if rule.get("RuleCondition", True) and not all(a["Assert"] for a in rule["Assertions"])
-    ]
+    assert broken == Stack(**parameters).broken_rules()
 
 
 PARTITION_ACTIONS = {
@@ -418,23 +422,8 @@ def test_the_manual_names_every_parameter_and_output() -> None:
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
-_SAM_PARSER = """
-import json, click
-from samcli.commands._utils.options import parameter_override_option
-
-@click.command()
-@parameter_override_option
-def deploy(parameter_overrides):
-    print(json.dumps(parameter_overrides))
-
-deploy()
-"""
-
-
 def _overrides_as_sam_reads_them(arguments: str) -> Any:
-    venv = subprocess.check_output([ROOT / "scripts" / "venv", "infra"], text=True).strip()
-    command = [f"{venv}/bin/python", "-c", _SAM_PARSER, *shlex.split(arguments)]
-    return json.loads(subprocess.check_output(command))
+    return overrides_as_sam_reads_them(shlex.split(arguments))
 
 
 def test_sam_reads_job_options_as_the_manual_quotes_them() -> None:

@@ -49,7 +49,8 @@ pub(super) fn warn_of_readers(subject: &Subject<'_>, changes: &[ColumnChange]) {
         subject.project.jobs.iter().filter(|it| it.settings().reads(subject.job.settings()))
     {
         tracing::warn!(
-            "job {0:?} reads this table. Before it next runs, change its query, or make the same change with `lakemark schema {0}`",
+            "job {0:?} reads this table. Before it next runs, change its query, or make the same \
+             change with `lakemark schema {0}`",
             reader.name()
         );
     }
@@ -110,12 +111,12 @@ pub(super) async fn repartition(context: &Context, job: &Job, consent: Consent) 
             done.to
         ),
         true => format!(
-            "{} {} from partitions by {:?} to {} by {:?}",
+            "{} {} from `partition_by = {:?}` to `partition_by = {:?}`, which makes {}",
             tense.verb("moved", "move"),
             count(done.rows, "row"),
             done.from,
-            count(done.partitions as u64, "partition"),
-            done.to
+            done.to,
+            count(done.partitions as u64, "partition")
         ),
     };
     let act = async |dry_run, deadline: &Deadline| {
@@ -128,7 +129,8 @@ pub(super) async fn repartition(context: &Context, job: &Job, consent: Consent) 
         }
         for column in &done.unfilled {
             tracing::warn!(
-                "if {column:?} was a part of a date, new rows have null there. Drop it with `lakemark schema {} --drop {column}`",
+                "if {column:?} was a part of a date, new rows have null there. Drop it with \
+                 `lakemark schema {} --drop {column}`",
                 job.name()
             );
         }
@@ -223,9 +225,10 @@ pub(super) async fn erase(
         };
         let tables: Vec<_> = done.tables.iter().map(of_table).collect();
         format!(
-            "{} {} for good, with every earlier version of those tables",
+            "{} {} for good, with every earlier version of {}",
             tense.verb("erased", "erase"),
-            tables.join(", ")
+            tables.join(", "),
+            if tables.len() == 1 { "that table" } else { "those tables" }
         )
     };
     let act = async |dry_run, deadline: &Deadline| {
@@ -246,7 +249,11 @@ pub(super) async fn erase(
         );
         words.extend(out_of_reach.iter().map(|limit| format!("out of reach in {job}: {limit}")));
     }
-    words.push("out of reach: backups, logs, notifications that were sent, and tables made with `run --target`".to_owned());
+    words.push(
+        "out of reach: backups, logs, notifications that were sent, and tables made with `run \
+         --target`"
+            .to_owned(),
+    );
     words.extend(
         done.not_erased.iter().map(|it| format!("not erased in {}: {}", it.job, it.reason)),
     );
@@ -278,6 +285,10 @@ pub(super) async fn recover(
         with_progress(job.progress(), job.recover(force, dry_run, deadline)).await
     };
     let answer = with_consent(context, consent, act, describe).await?;
-    let unknown = answer.outcome.unknown.iter().map(|unknown| format!("cannot know {unknown}"));
+    let unknown = answer
+        .outcome
+        .unknown
+        .iter()
+        .map(|unknown| format!("note: a recovery cannot know {unknown}"));
     well(context.answer_about(job, &answer, |_| lines(unknown.chain([answer.words(describe)]))))
 }

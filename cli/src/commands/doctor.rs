@@ -1,6 +1,6 @@
 //! `check`, `doctor` and `redrive`.
 
-use lakemark_backends::{BucketEvents, Project, S3Store, Sqs};
+use lakemark_backends::{Finding, Project, Sqs, follow_events};
 use lakemark_core::{Error, Job, Result, Surveyed};
 use serde::Serialize;
 use serde_json::json;
@@ -27,7 +27,12 @@ pub(super) async fn check(context: &Context, job: Option<&str>) -> Result<()> {
         let keys = job.settings().resolved();
         words.extend(keys.iter().map(|(key, value)| format!("  {key} = {value}")));
         let resolved = serde_json::to_value(keys).map_err(Error::bug)?;
-        jobs.push(json!({"job": job.name(), "triggers": triggers, "next_runs": next_runs, "resolved": resolved}));
+        jobs.push(json!({
+            "job": job.name(),
+            "triggers": triggers,
+            "next_runs": next_runs,
+            "resolved": resolved,
+        }));
     }
     words.push(format!("the config is sound: {}", count(jobs.len() as u64, "job")));
 
@@ -42,6 +47,9 @@ struct Check {
     ok: bool,
     /// What is wrong, and how to mend it.
     problem: Option<String>,
+    /// Why it could not be told whether all is well.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<String>,
     /// The statements that mend it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     sql: Vec<String>,
@@ -55,15 +63,29 @@ impl Check {
             ok: outcome.is_ok(),
             sql: outcome.as_ref().err().map_or(Vec::new(), |error| error.sql().to_vec()),
             problem: outcome.err().map(|error| error.to_string()),
+            warning: None,
         }
     }
 
+    fn of_step(job: &str, check: &'static str, outcome: Result<Finding>) -> Self {
+        let warning = match &outcome {
+            Ok(Finding::Unknown(why)) => Some(why.clone()),
+            _ => None,
+        };
+        Self { warning, ..Self::new(Some(job), check, outcome.map(drop)) }
+    }
+
     fn row(&self) -> Vec<String> {
+        let (verdict, words) = match (&self.problem, &self.warning) {
+            (Some(problem), _) => ("FAILED", problem.as_str()),
+            (None, Some(warning)) => ("unknown", warning.as_str()),
+            (None, None) => ("ok", ""),
+        };
         vec![
-            if self.ok { "ok" } else { "FAILED" }.to_owned(),
+            verdict.to_owned(),
             self.job.clone().unwrap_or_default(),
             self.check.to_owned(),
-            self.problem.clone().unwrap_or_default(),
+            words.to_owned(),
         ]
     }
 }
@@ -82,11 +104,8 @@ pub(super) async fn doctor(context: &Context, job: Option<&str>) -> Result<bool>
             && is_in_s3(&project, source)
             && job.settings().loads_on_arrival()
         {
-            checks.push(Check::new(
-                Some(job.name()),
-                "events",
-                check_events(&project, source).await,
-            ));
+            let steps = follow_events(&project.aws, source, project.queue.as_deref()).await;
+            checks.extend(steps.into_iter().map(|(step, it)| Check::of_step(job.name(), step, it)));
         }
     }
     if let Some(queue) = &project.queue {
@@ -154,26 +173,6 @@ fn needs_aws(project: &Project, jobs: &[Job]) -> bool {
     project.state.starts_with("dynamodb://")
         || jobs.iter().any(|job| job.settings().is_managed())
         || locations.any(|location| is_in_s3(project, location))
-}
-
-/// What EventBridge or a topic does with an event is beyond this check.
-async fn check_events(project: &Project, source: &str) -> Result<()> {
-    let BucketEvents { has_eventbridge, destinations } =
-        S3Store::new(project.aws.clone()).events(source).await?;
-    let queue = match &project.queue {
-        Some(queue) => Some(queue.arn().await?),
-        None => None,
-    };
-
-    let is_another_queue =
-        |arn: &String| arn.contains(":sqs:") && queue.as_ref().is_some_and(|ours| ours != arn);
-    if has_eventbridge || !destinations.iter().all(is_another_queue) {
-        return Ok(());
-    }
-    Err(Error::blocked(format!(
-        "the bucket of {source} sends Lakemark no events, so files wait for the reconciling scan. \
-         Turn its EventBridge notifications on, as docs/deployment.md shows"
-    )))
 }
 
 async fn check_dead_letters(queue: &Sqs) -> Result<()> {

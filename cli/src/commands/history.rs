@@ -123,7 +123,8 @@ fn status_notes(statuses: &[Status], queue: Option<&Depths>) -> Vec<String> {
         format!("queue: {}, {dead_letters}", count(queue.messages, "message"))
     });
     let outdated = statuses.iter().filter(|status| status.outdated_rows > 0).map(|status| {
- format!("{0}: {1} loaded under other options than today's; `lakemark reload {0} --outdated` reads them again", status.job, count(status.outdated_rows, "row"))
+ format!("{0}: {1} loaded under other options than today's; `lakemark reload {0} --outdated` reads \
+      them again", status.job, count(status.outdated_rows, "row"))
 });
     errors.chain(rules).chain(outdated).chain(held).chain(depths).collect()
 }

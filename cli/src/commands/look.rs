@@ -166,17 +166,20 @@ pub(super) async fn explain(context: &Context, job: &str, key: &str) -> Result<(
         // `rewind` takes the id of a command too, but `runs` has no record of one.
         let is_by_hand = matches!(version.outcome.as_str(), "skipped" | "unloaded");
         let agent = if is_by_hand { "command" } else { "run" };
+        let rows =
+            if is_by_hand { String::new() } else { format!(": {}", count(version.rows, "row")) };
         format!(
-            "  {}  {} by {agent} {}: {}",
+            "  {}  {} by {agent} {}{rows}",
             terminal::time(Some(version.at)),
             version.outcome,
-            version.run_id,
-            count(version.rows, "row")
+            version.run_id
         )
     };
 
-    let mut words =
-        vec![format!("{} is {}: {}", explanation.file, explanation.state, explanation.reason)];
+    let inspect::Explanation { file, state, reason, .. } = &explanation;
+    let says_more = *reason != format!("it was {state}");
+    let reason = if says_more { format!(": {reason}") } else { String::new() };
+    let mut words = vec![format!("{file} is {state}{reason}")];
     words.extend(explanation.versions.iter().map(version));
     if !explanation.in_source && !explanation.versions.is_empty() {
         words.push("  it is no longer in the source".to_owned());

@@ -13,6 +13,7 @@ mod repair;
 mod report;
 mod run;
 mod slot;
+mod stack;
 mod watch;
 
 use clap::CommandFactory;
@@ -44,13 +45,13 @@ pub(crate) async fn dispatch(command: Command, context: &Context) -> Result<bool
         Command::Quarantine { job, replay, output } => {
             query::quarantine(&named(job).await?, replay, output).await
         }
-        Command::Verify { job, mend: true, consent, .. } => {
+        Command::Verify { jobs, mend: true, consent, .. } => {
             let mend = async |job: &Job, consent| repair::mend(context, job, consent).await;
-            named(job).await?.each_with(Reach::Known, consent, mend).await
+            Subject::named(context, jobs.job).await?.each_with(Reach::Known, consent, mend).await
         }
-        Command::Verify { job, compare, .. } => {
+        Command::Verify { jobs, compare, .. } => {
             let verify = async |job: &Job| look::verify(context, job, compare).await;
-            named(job).await?.each(Reach::InSource, verify).await
+            Subject::each_or_all(context, jobs.job, Reach::InSource, verify).await
         }
         Command::Schema { job, changes, consent } if changes != args::ColumnChanges::default() => {
             let changes = change::parse_changes(&changes)?;
@@ -77,9 +78,9 @@ pub(crate) async fn dispatch(command: Command, context: &Context) -> Result<bool
         Command::Schema { job, .. } => {
             named(job).await?.each(Reach::Known, async |job| look::schema(context, job).await).await
         }
-        Command::Compact { job, dry_run } => {
+        Command::Compact { jobs, dry_run } => {
             let compact = async |job: &Job| repair::compact(context, job, dry_run).await;
-            named(job).await?.each(Reach::Known, compact).await
+            Subject::each_or_all(context, jobs.job, Reach::Known, compact).await
         }
         Command::Rewind { to, how } => repair::rewind(context, rewind_point(to)?, how).await,
         Command::Reset(how) => repair::rewind(context, RewindTo::Start, how).await,
@@ -121,6 +122,7 @@ pub(crate) async fn dispatch(command: Command, context: &Context) -> Result<bool
         Command::Init { source } => well(init::init(context, &source).await),
         Command::Check(jobs) => well(doctor::check(context, jobs.job.as_deref()).await),
         Command::Doctor(jobs) => doctor::doctor(context, jobs.job.as_deref()).await,
+        Command::Stack(args) => well(stack::stack(context, args)),
         Command::Redrive { dry_run } => well(doctor::redrive(context, dry_run).await),
         Command::ConfigSchema => well(terminal::print(&format!("{:#}", Config::json_schema()))),
         Command::Completions { shell } => well(completions(context, shell)),

@@ -13,13 +13,15 @@ mod project;
 mod router;
 mod secrets;
 mod sqlite;
+mod stack;
 mod system;
 
-pub use aws::{Aws, BucketEvents, DynamoLedger, S3Store, Sqs};
+pub use aws::{Aws, DynamoLedger, Finding, S3Store, Sqs, follow_events};
 pub use folder::FolderStore;
 pub use lakemark_sql::DataFusion;
-pub use project::{OneJob, Project, Setup, variable};
+pub use project::{OneJob, Project, Setup, ambient_variables, variable};
 pub use sqlite::SqliteLedger;
+pub use stack::{Deployment, StackParameters};
 pub use system::SystemClock;
 
 use lakemark_core::{Error, Result};

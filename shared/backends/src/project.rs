@@ -66,6 +66,8 @@ pub struct Project {
     /// The configured queue, even if `ports` hands no work to it.
     pub queue: Option<Arc<Sqs>>,
     local_buckets: BTreeMap<String, String>,
+    /// See [`Config::machine_keys`].
+    pub(crate) machine_keys: Vec<&'static str>,
     /// How messages name the config.
     origin: String,
 }
@@ -90,14 +92,19 @@ fn variables(given: &[String]) -> Result<Variables> {
         Some((name, value)) => Ok((name.trim().to_owned(), value.to_owned())),
         None => Err(Error::config("give a variable as NAME=VALUE, such as stage=prod")),
     };
-    let ambient = std::env::vars_os().filter_map(|(name, value)| {
+    Ok(Variables {
+        given: given.iter().map(pair).collect::<Result<_>>()?,
+        ambient: ambient_variables(),
+    })
+}
+
+/// The environment's values for the variables of configs, by their names in upper case.
+pub fn ambient_variables() -> BTreeMap<String, String> {
+    let own = std::env::vars_os().filter_map(|(name, value)| {
         let name = name.to_str()?.strip_prefix("LAKEMARK_VAR_")?.to_ascii_uppercase();
         Some((name, value.into_string().ok()?))
     });
-    Ok(Variables {
-        given: given.iter().map(pair).collect::<Result<_>>()?,
-        ambient: ambient.collect(),
-    })
+    own.collect()
 }
 
 impl Project {
@@ -196,7 +203,7 @@ impl Project {
 
     /// Builds the back ends. None of them connects before it is used.
     fn of_config(config: Config, origin: &str, setup: &Setup) -> Result<Self> {
-        let Config { state, queue_url, local_buckets, jobs } = config;
+        let Config { state, queue_url, local_buckets, machine_keys, jobs } = config;
         let aws = Arc::new(Aws::default());
         let ledger: Arc<dyn Ledger> = match state.strip_prefix("dynamodb://") {
             Some(table) => Arc::new(DynamoLedger::new(aws.clone(), table)),
@@ -232,7 +239,16 @@ impl Project {
             progress: Arc::default(),
         };
         let jobs = jobs.into_iter().map(|settings| Job::new(settings, ports.clone())).collect();
-        Ok(Self { jobs, ports, state, aws, queue, local_buckets, origin: origin.to_owned() })
+        Ok(Self {
+            jobs,
+            ports,
+            state,
+            aws,
+            queue,
+            local_buckets,
+            machine_keys,
+            origin: origin.to_owned(),
+        })
     }
 
     /// The location of what a user wrote on a command line.
@@ -259,7 +275,7 @@ impl Project {
     /// The job, the family or the member with this name. The error suggests a similar one.
     pub async fn job(&self, name: &str) -> Result<Job> {
         match self.owner(name)? {
-            job if job.name() == name || !job.settings().is_family() => Ok(job.clone()),
+            job if job.is_called(name) || !job.settings().is_family() => Ok(job.clone()),
             family => family.member(name).await,
         }
     }

@@ -99,8 +99,15 @@ impl Job {
         rests.any(|rest| rest.is_empty() || self.settings.is_family() && rest.starts_with('.'))
     }
 
+    /// Whether `name` is its own, or the one that it had first.
+    pub fn is_called(&self, name: &str) -> bool {
+        name == self.name() || name == self.settings.ledger_name
+    }
+
     pub async fn member(&self, name: &str) -> Result<Self> {
-        self.family()?.named(name).await.map(Self::of)
+        let of_old_name = name.strip_prefix(&format!("{}.", self.settings.ledger_name));
+        let renamed = of_old_name.map(|table| format!("{}.{table}", self.name()));
+        self.family()?.named(renamed.as_deref().unwrap_or(name)).await.map(Self::of)
     }
 
     /// The job that loads the file that a user means by `written`, and what it calls that file.

@@ -172,7 +172,8 @@ impl Query for ParsedQuery {
     }
 }
 
-/// Refuses unknown functions, unsound syntax, and statements within a query. Returns whether any function depends
+/// Refuses unknown functions, unsound syntax, and statements within a query. Returns whether any
+/// function depends
 /// on the time or on chance.
 pub(crate) fn survey(node: &impl Visit, text: &Text) -> Result<bool> {
     let mut survey = Survey { text, is_volatile: false };

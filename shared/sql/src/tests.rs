@@ -259,7 +259,8 @@ fn a_number_is_right_or_its_row_is_named() {
         ("-(qty - 9223372036854775807 - 1)", "Some(1) Arithmetic overflow"),
         ("rate * rate", "Some(1) overflow in 1e300 * 1e300"),
         (
-            "cast(qty as decimal(38,0)) * cast('20000000000000000000000000000000000000' as decimal(38,0))",
+            "cast(qty as decimal(38,0)) * cast('20000000000000000000000000000000000000' as \
+             decimal(38,0))",
             "Some(2) overflow",
         ),
         ("10 / qty", "Some(1) division by zero"),
@@ -346,7 +347,8 @@ async fn a_sum_is_exact_or_fails() {
         ),
         ("select sum(cast(n as decimal(38,0))) as s from \"big-ones\"", "18446744073709551614"),
         (
-            "select shop, sum(shop) as s from shops group by rollup(shop) having sum(shop) > 1 order by s",
+            "select shop, sum(shop) as s from shops group by rollup(shop) having sum(shop) > 1 \
+             order by s",
             "2 4; null 5",
         ),
         (

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -42,6 +43,17 @@ EVERYTHING = {
     "UseFipsEndpoints": "true",
 }
 
+# What `lakemark stack` adds, which takes the place of grants that the parameters above make.
+LISTS = {
+    "SourceBucketArns": "arn:aws:s3:::theirs",
+    "SourceArns": "arn:aws:s3:::theirs/in/*",
+    "LakeBucketArns": "arn:aws:s3:::lake",
+    "LakeArns": "arn:aws:s3:::lake/orders/*,arn:aws:s3:::lake/orders.lakemark/*",
+    "GlueArns": "arn:aws:glue:*:*:catalog",
+    "GlueInputArns": "arn:aws:glue:*:*:catalog",
+    "EventPattern": '{"source": ["aws.s3"]}',
+}
+
 _PSEUDO_PARAMETERS = {
     "AWS::AccountId": "123456789012",
     "AWS::Partition": "aws",
@@ -49,6 +61,19 @@ _PSEUDO_PARAMETERS = {
     "AWS::StackName": "stack",
     "AWS::NoValue": None,
 }
+
+
+_SAM_PARSER = """
+import json, click
+from samcli.commands._utils.options import parameter_override_option
+
+@click.command()
+@parameter_override_option
+def deploy(parameter_overrides):
+    print(json.dumps(parameter_overrides))
+
+deploy()
+"""
 
 
 def _long_form(loader: Any, tag: str, node: Any) -> Any:
@@ -103,6 +128,13 @@ class Stack:
             for statement in policy["PolicyDocument"]["Statement"]
             if statement["Sid"].startswith("Lambda") == by_lambda
         )
+
+    def broken_rules(self) -> list[str]:
+        return [
+            name
+            for name, rule in self.resolve(template()["Rules"]).items()
+            if rule.get("RuleCondition", True) and not all(a["Assert"] for a in rule["Assertions"])
+        ]
 
     def policy(self, output: str) -> Any:
         """The document of the managed policy whose ARN is that output."""
@@ -164,6 +196,13 @@ class Stack:
         return {k: v for k, v in entries if "Condition" not in v or self.holds(v["Condition"])}
 
 
+def overrides_as_sam_reads_them(arguments: list[str]) -> Any:
+    venv = subprocess.check_output([ROOT / "scripts" / "venv", "infra"], text=True).strip()
+    return json.loads(
+        subprocess.check_output([f"{venv}/bin/python", "-c", _SAM_PARSER, *arguments])
+    )
+
+
 def _grants(statements: Iterable[Any]) -> dict[str, set[str]]:
     grants: dict[str, set[str]] = {}
     for statement in statements:
@@ -211,6 +250,9 @@ def needs(call: Call, table_bucket: str = "") -> list[tuple[str, str]]:
                 return [("s3tables:CreateTable", table_bucket)]
             verb = {"GET": "Get", "PUT": "Update"}[method]
             return [(f"s3tables:{verb}TableMetadataLocation", managed_table)]
+        case "lambda":
+            assert (method, path.rpartition("/")[2]) == ("GET", "event-source-mappings")
+            return [("lambda:ListEventSourceMappings", "*")]
         case "sns":
             return [(call.action, parse_qs(call.request.body.decode())["TopicArn"][0])]
     names = _resources(call.service, json.loads(call.request.body))

@@ -31,7 +31,8 @@ pub(super) fn suggestions(preview: &Preview) -> String {
         return text;
     }
     format!(
-        "\n# These look like dates or times. Turn a line on before the first run to store them so.\n{text}"
+        "\n# These look like dates or times. Turn a line on before the first run to store them \
+         so.\n{text}"
     )
 }
 

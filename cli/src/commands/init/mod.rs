@@ -29,7 +29,7 @@ const TELLING_BYTES: u64 = 64;
 const OPTIONS_SHOWN: [&str; 5] = ["format", "encoding", "delimiter", "header", "row_element"];
 
 const DATED_LAYOUT: &str = r#"
-# The folders are dates. These make them columns, and divide the table by them. That cannot change later.
+# The folders are dates. These make them columns, and divide the table by them.
 path_pattern = "{year}/{month}/{day}/**"
 partition_by = ["year", "month", "day"]
 "#;
@@ -94,6 +94,17 @@ pub(super) async fn init(context: &Context, source: &str) -> Result<()> {
     if let Some(upstream) = source.strip_prefix("table:") {
         return follower(context, &path, upstream).await;
     }
+    let page = if source.contains("{table}") {
+        Some("families")
+    } else {
+        (source.contains("://") && !source.starts_with("s3://")).then_some("sources")
+    };
+    if let Some(page) = page {
+        return Err(Error::config(format!(
+            "`init` takes one folder, an s3:// prefix or table:JOB. For a database or for many \
+             folders, copy the config from docs/{page}.md"
+        )));
+    }
     let root = Project::locate_folder(source);
     let project = bare_project(context, &root)?;
     let job = &one_job(&project, None).await?;
@@ -128,8 +139,12 @@ pub(super) async fn init(context: &Context, source: &str) -> Result<()> {
     Project::from_text(&text, "the new config", Path::new(&home), &context.bare_setup())?;
     let created = File::create_new(&path).and_then(|mut file| file.write_all(text.as_bytes()));
     created.map_err(|cause| {
+        let fault = match cause.kind() {
+            ErrorKind::AlreadyExists => "it exists already, and is left as it is".to_owned(),
+            _ => cause.to_string(),
+        };
         Error::config(format!(
-            "cannot write {}: {cause}. Name another file with --config",
+            "cannot write {}: {fault}. Name another file with --config",
             path.display()
         ))
     })?;

@@ -21,20 +21,12 @@ use serde_json::Value;
 use super::{
     ATTEMPTS, Aws, back_off,
     fault::{Fault, no_credentials},
+    partition_of,
 };
 use crate::{SystemClock, variable};
 
 const SIGNED_ATTEMPTS: u32 = ATTEMPTS / 2;
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(120);
-/// The domains of AWS's other partitions, by what their regions' names start with.
-const DOMAINS: [(&str, &str); 6] = [
-    ("cn-", "amazonaws.com.cn"),
-    ("eusc-", "amazonaws.eu"),
-    ("eu-isoe-", "cloud.adc-e.uk"),
-    ("us-iso-", "c2s.ic.gov"),
-    ("us-isob-", "sc2s.sgov.gov"),
-    ("us-isof-", "csp.hci.ic.gov"),
-];
 
 /// How to address one service.
 #[derive(Clone, Copy)]
@@ -60,6 +52,8 @@ impl Service<'static> {
     };
     pub(crate) const GLUE: Self =
         Self { name: "glue", id: "GLUE", target: "AWSGlue", json_version: "1.1", region: None };
+    pub(crate) const LAMBDA: Self =
+        Self { name: "lambda", id: "LAMBDA", target: "", json_version: "", region: None };
     pub(crate) const S3_TABLES: Self =
         Self { name: "s3tables", id: "S3TABLES", target: "", json_version: "", region: None };
     pub(crate) const SECRETS_MANAGER: Self = Self {
@@ -89,8 +83,7 @@ impl Service<'_> {
     }
 
     fn standard_endpoint(self, region: &str, uses_fips: bool) -> String {
-        let partition = DOMAINS.iter().find(|(start, _)| region.starts_with(start));
-        let domain = partition.map_or("amazonaws.com", |(_, domain)| domain);
+        let domain = partition_of(region).domain;
         // In GovCloud, the usual endpoints of these are the FIPS ones.
         let is_always_fips =
             region.starts_with("us-gov-") && ["events", "sns", "sqs"].contains(&self.name);

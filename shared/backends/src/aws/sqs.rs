@@ -39,8 +39,11 @@ impl Sqs {
             .take())
     }
 
-    pub async fn arn(&self) -> Result<String> {
-        Ok(self.attributes().await?["QueueArn"].as_str().unwrap_or_default().to_owned())
+    /// Its ARN, and its policy if it has one.
+    pub(super) async fn arn_and_policy(&self) -> Result<(String, Option<Value>)> {
+        let attributes = self.attributes().await?;
+        let policy = attributes["Policy"].as_str().and_then(|it| serde_json::from_str(it).ok());
+        Ok((attributes["QueueArn"].as_str().unwrap_or_default().to_owned(), policy))
     }
 
     /// About how many messages wait or are being worked on.

@@ -3,7 +3,7 @@
 use super::{FileSource, Rule, Settings, Source, TableFormat};
 use crate::{
     Error, Result,
-    model::{CatalogName, Time, digest::digest, sql::Environment},
+    model::{CatalogName, Time, digest::digest, error::shell_word, sql::Environment},
 };
 
 const S3_KEY_BYTES: usize = 1024;
@@ -63,8 +63,17 @@ impl Settings {
     }
 
     pub(crate) fn file_source(&self) -> Result<&FileSource> {
-        self.files()
-            .ok_or_else(|| Error::config(format!("job {:?} does not load files", self.name)))
+        self.files().ok_or_else(|| {
+            let advice = match self.upstream() {
+                Some(upstream) => {
+                    format!(". Its rows come from {}, so name that job", upstream.name)
+                }
+                None => {
+                    format!(". `lakemark runs {}` shows what it has loaded", shell_word(&self.name))
+                }
+            };
+            Error::config(format!("job {:?} does not load files{advice}", self.name))
+        })
     }
 
     pub(crate) fn is_plain_parquet(&self) -> bool {

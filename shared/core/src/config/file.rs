@@ -20,7 +20,8 @@ use crate::model::{EventKind, PathPattern, Schedule};
 #[serde(deny_unknown_fields)]
 #[schemars(title = "lakemark.toml")]
 pub(crate) struct File {
-    /// The ledger: `dynamodb://TABLE`, or a folder for SQLite. Default: `LAKEMARK_STATE`, else `.lakemark`.
+    /// The ledger: `dynamodb://TABLE`, or a folder for SQLite. Default: `LAKEMARK_STATE`, else
+    /// `.lakemark`.
     pub(crate) state: Option<String>,
     /// The URL of the SQS queue that feeds `ingest`, for `status`, `doctor` and `redrive`.
     pub(crate) queue_url: Option<String>,
@@ -44,15 +45,20 @@ pub(crate) struct File {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a job, as a table under [jobs.NAME]")]
 pub(crate) struct JobFile {
-    /// A folder, an `s3://` prefix, a `postgres://` or `mysql://` URL, or `table:` before a job's name, a table's location or `glue:DATABASE.TABLE`. With `{table}` in a folder or prefix, each folder there is a job of its own.
+    /// A folder, an `s3://` prefix, a `postgres://` or `mysql://` URL, or `table:` before a job's
+    /// name, a table's location or `glue:DATABASE.TABLE`. With `{table}` in a folder or prefix,
+    /// each folder there is a job of its own.
     pub(crate) source: Option<String>,
-    /// The table's folder or `s3://` prefix, or for Iceberg `TABLE_BUCKET_ARN/NAMESPACE/TABLE`. A family's has `{table}` in it, and may have `{schema}`.
+    /// The table's folder or `s3://` prefix, or for Iceberg `TABLE_BUCKET_ARN/NAMESPACE/TABLE`. A
+    /// family's has `{table}` in it, and may have `{schema}`.
     pub(crate) target: Option<String>,
     /// Where manifests, quarantine and staging go. Default: `<target>.lakemark/`.
     pub(crate) work_folder: Option<String>,
-    /// The name under which the job first ran. It keeps that name's bookmarks, history and followers for as long as this is set.
+    /// The name under which the job first ran. It keeps that name's bookmarks, history and
+    /// followers for as long as this is set.
     pub(crate) renamed_from: Option<String>,
-    /// Where the source's files were before they moved, as `_source_file` spells that. They keep their bookmarks for as long as this is set.
+    /// Where the source's files were before they moved, as `_source_file` spells that. They keep
+    /// their bookmarks for as long as this is set.
     pub(crate) moved_from: Option<String>,
     /// The table's format. Default: `delta`.
     pub(crate) table_format: TableFormat,
@@ -64,13 +70,17 @@ pub(crate) struct JobFile {
     pub(crate) on_overwrite: OnOverwrite,
     /// What becomes of a new file whose content is already loaded. Default: `load`.
     pub(crate) on_duplicate: OnDuplicate,
-    /// Columns, or `year(c)`, `month(c)`, `day(c)` or `hour(c)` of one, that divide the table into folders.
+    /// Columns, or `year(c)`, `month(c)`, `day(c)` or `hour(c)` of one, that divide the table into
+    /// folders.
     pub(crate) partition_by: Vec<String>,
-    /// The size at which a data file is closed. An upserted table's are smaller until it has 64 of this size. Default: `128MB`.
+    /// The size at which a data file is closed. An upserted table's are smaller until it has 64 of
+    /// this size. Default: `128MB`.
     pub(crate) target_file_size: Option<Text<Size>>,
-    /// With `plain`, data files use only the encodings that Spark before 3.3 reads. Default: `compact`, and `plain` for Iceberg.
+    /// With `plain`, data files use only the encodings that Spark before 3.3 reads. Default:
+    /// `compact`, and `plain` for Iceberg.
     pub(crate) parquet_encodings: Option<Encodings>,
-    /// `DATABASE.TABLE` in the Glue Data Catalog, created and kept current. An Iceberg table commits through it.
+    /// `DATABASE.TABLE` in the Glue Data Catalog, created and kept current. An Iceberg table
+    /// commits through it.
     pub(crate) glue_table: Option<String>,
 
     /// Globs: only files, and members of archives, that match one are loaded.
@@ -83,7 +93,8 @@ pub(crate) struct JobFile {
     pub(crate) path_date: Option<String>,
     /// Files last modified at or before this time count as loaded.
     pub(crate) start_after: Option<Text<Instant>>,
-    /// Scans list only the `{year}/{month}/{day}` folders of this much time. The reconciling scan lists all.
+    /// Scans list only the `{year}/{month}/{day}` folders of this much time. The reconciling scan
+    /// lists all.
     pub(crate) look_back: Option<Text<Period>>,
     /// A marker's name, such as `_SUCCESS`: a folder loads only once it has one, in one commit.
     pub(crate) wait_for: Option<String>,
@@ -141,13 +152,16 @@ pub(crate) struct JobFile {
     /// The IANA zone of times that name none, of date partitions and of the schedule. Default: `UTC`.
     pub(crate) time_zone: Option<Text<Zone>>,
 
-    /// Columns and nested fields known up front, each with a type or `{ type, format, required, nullable, if_present }`. A type here is also a cast.
+    /// Columns and nested fields known up front, each with a type or `{ type, format, required,
+    /// nullable, if_present }`. A type here is also a cast.
     pub(crate) columns: BTreeMap<String, Column>,
-    /// Whether a column takes a wider type when values need one, which rewrites the table. Default: `false`.
+    /// Whether a column takes a wider type when values need one, which rewrites the table. Default:
+    /// `false`.
     pub(crate) widen: bool,
     /// What becomes of a column that the table lacks. Default: `add`.
     pub(crate) new_columns: NewColumns,
-    /// The share of a file's rows that may have values that do not fit; above it the file is held. Default: 0.05, and 1 for a database.
+    /// The share of a file's rows that may have values that do not fit; above it the file is held.
+    /// Default: 0.05, and 1 for a database.
     pub(crate) max_rescued: Option<f64>,
     /// What becomes of a record that cannot be parsed. Default: `hold`.
     pub(crate) bad_records: BadRecords,
@@ -163,18 +177,21 @@ pub(crate) struct JobFile {
     pub(crate) hash: Vec<String>,
     /// The secret key for `hash`: `env:NAME` or `secretsmanager:ID`.
     pub(crate) hash_key: Option<Text<SecretRef>>,
-    /// Only rows for which this SQL condition holds are kept, such as `amount > 0 and country in ('JP', 'US')`.
+    /// Only rows for which this SQL condition holds are kept, such as `amount > 0 and country in
+    /// ('JP', 'US')`.
     pub(crate) filter: Option<String>,
     /// The names of your own Rust functions to apply, in order.
     pub(crate) transforms: Vec<String>,
-    /// A query that makes the table's rows: from each row of `source`, or without one from other jobs' tables.
+    /// A query that makes the table's rows: from each row of `source`, or without one from other
+    /// jobs' tables.
     pub(crate) sql: Option<String>,
     /// The memory for the query's lookups, or for its sorts, groups and joins. Default: `256MB`.
     pub(crate) sql_memory: Option<Text<Size>>,
     /// Rules for the table's rows by name, each as `{ check, action }`.
     pub(crate) expect: BTreeMap<String, RuleFile>,
 
-    /// The columns that identify a row, for `write_mode = "upsert"`. Default for a database table: its primary key.
+    /// The columns that identify a row, for `write_mode = "upsert"`. Default for a database table:
+    /// its primary key.
     pub(crate) primary_key: Vec<String>,
     /// The column whose greatest value marks a row's latest version. Default: the order of loading.
     pub(crate) order_by: Option<String>,
@@ -187,7 +204,8 @@ pub(crate) struct JobFile {
     pub(crate) table: Option<String>,
     /// A query to read in place of `table`.
     pub(crate) query: Option<String>,
-    /// Globs such as `public.*`: each table of the database that matches one is a job of its own. For a source with `{table}`, the folders to load.
+    /// Globs such as `public.*`: each table of the database that matches one is a job of its own.
+    /// For a source with `{table}`, the folders to load.
     pub(crate) tables: Vec<Text<TablePattern>>,
     /// Globs for the tables to leave out of a family.
     pub(crate) exclude_tables: Vec<Text<TablePattern>>,
@@ -224,11 +242,13 @@ pub(crate) struct JobFile {
     pub(crate) schedule: Option<Text<Schedule>>,
     /// Load when files arrive; `{}` means at once. Default: at once, unless the job has another trigger.
     pub(crate) on_arrival: Option<ArrivalFile>,
-    /// Run when tables gain data. Default for a `table:` source or a derived table with no other trigger: the tables that it reads.
+    /// Run when tables gain data. Default for a `table:` source or a derived table with no other
+    /// trigger: the tables that it reads.
     pub(crate) on_update: Option<UpdateFile>,
     /// Whether the next run starts when the last ends. Default: `false`.
     pub(crate) continuous: bool,
-    /// The time between scans of everything, which find what events and `look_back` missed. Default: `24h`.
+    /// The time between scans of everything, which find what events and `look_back` missed.
+    /// Default: `24h`.
     pub(crate) reconcile: Option<Text<Period>>,
     /// How many scans may run at once. Default: 1.
     pub(crate) max_concurrent_runs: Option<NonZero<u16>>,

@@ -93,7 +93,8 @@ impl Reader {
             return Err((
                 "renamed_from",
                 format!(
-                    "job {other:?} has the bookmarks of that name too; give that job a new name, or run `lakemark recover {name}` without `renamed_from`"
+                    "job {other:?} has the bookmarks of that name too; give that job a new name, \
+                     or run `lakemark recover {name}` without `renamed_from`"
                 ),
             ));
         }

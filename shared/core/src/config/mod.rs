@@ -9,6 +9,7 @@ mod graph;
 mod hints;
 mod job;
 pub(crate) mod log;
+mod needs;
 mod places;
 mod preset;
 mod reading;
@@ -34,6 +35,7 @@ pub use graph::in_dependency_order;
 pub use hints::suggest;
 use job::Reader;
 pub(crate) use lakemark_formats::Glob;
+pub use needs::Needs;
 pub(crate) use places::{check_apart, check_folder};
 pub use preset::known_presets;
 use resolve::Resolved;
@@ -59,6 +61,8 @@ pub struct Config {
     pub state: String,
     pub queue_url: Option<String>,
     pub local_buckets: BTreeMap<String, String>,
+    /// Those of its top-level keys that are set, and say where it runs and not what its jobs do.
+    pub machine_keys: Vec<&'static str>,
     pub jobs: Vec<Settings>,
 }
 
@@ -160,7 +164,13 @@ impl Config {
             .iter()
             .map(|(bucket, path)| (bucket.clone(), (reader.around.absolute)(path)))
             .collect();
-        Ok(Self { state, queue_url: file.queue_url, local_buckets, jobs })
+        let machine_keys = [
+            file.state.is_some().then_some("state"),
+            file.queue_url.is_some().then_some("queue_url"),
+            (!file.local_buckets.is_empty()).then_some("local_buckets"),
+        ];
+        let machine_keys = machine_keys.into_iter().flatten().collect();
+        Ok(Self { state, queue_url: file.queue_url, local_buckets, machine_keys, jobs })
     }
 
     /// The JSON Schema of the config file.

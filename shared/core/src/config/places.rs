@@ -17,7 +17,8 @@ impl Reader {
             require(
                 job.work_folder.is_some(),
                 "target",
-                "a table bucket has no room for Lakemark's own files; set `work_folder` to an s3:// prefix",
+                "a table bucket has no room for Lakemark's own files; set `work_folder` to an \
+                 s3:// prefix",
             )?;
         }
         let work_folder = match &job.work_folder {

@@ -64,7 +64,8 @@ impl Reader {
         require(
             former.is_none() || job.start_after.is_none(),
             "moved_from",
-            "a moved file is new to `start_after`, so it would be loaded. With the old `source`, run `lakemark skip --until` with that time, and then take `start_after` out",
+            "a moved file is new to `start_after`, so it would be loaded. With the old `source`, \
+             run `lakemark skip --until` with that time, and then take `start_after` out",
         )?;
         let named = former.as_ref().unwrap_or(&root);
         let label = named.strip_prefix(&home).unwrap_or(named).to_owned();

@@ -172,7 +172,8 @@ impl FromStr for Between {
             Ok(Mark(Some(byte))) => Ok(Self(Delimiter::ascii(byte))),
             // `'\x01'` in single quotes is four characters, which no file is divided by.
             _ if text.len() > 1 && text.starts_with('\\') => Err(format!(
-                "{text:?} has an escape that was not undone; write it in double quotes, such as \"\\u0001\""
+                "{text:?} has an escape that was not undone; write it in double quotes, such as \
+                 \"\\u0001\""
             )),
             _ if text.len() > 2 && text.bytes().all(|byte| byte.is_ascii_lowercase()) => {
                 Err(format!("{text:?} is a word; give the character itself, such as \",\""))
@@ -345,7 +346,8 @@ pub(crate) struct ColumnDetails {
     /// Its type. Default: inferred.
     #[serde(rename = "type")]
     pub(crate) ty: Option<Text<ColumnType>>,
-    /// How its dates or times are written: a strftime pattern, `epoch_seconds`, `epoch_millis`, `epoch_micros` or `epoch_nanos`.
+    /// How its dates or times are written: a strftime pattern, `epoch_seconds`, `epoch_millis`,
+    /// `epoch_micros` or `epoch_nanos`.
     pub(crate) format: Option<Text<ColumnFormat>>,
     /// Whether the table gains the column only once a file has it.
     #[serde(default)]

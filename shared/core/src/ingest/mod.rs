@@ -182,7 +182,8 @@ impl Loader {
         let left_out = erasures.paths().find(is_left_out).cloned();
         match left_out {
             Some(path) => Err(Error::config(format!(
-                "rows are erased by {path:?}, and would be loaded again without it. Let it through `select` and `drop`; `hash` hides its values"
+                "rows are erased by {path:?}, and would be loaded again without it. Let it \
+                 through `select` and `drop`; `hash` hides its values"
             ))),
             None => Ok(erasures),
         }

@@ -296,7 +296,9 @@ impl BatchProgress {
                 && self.manifest.removed_rows.contains_key("")
             {
                 return Err(Error::blocked(
-                    "nothing was reloaded, since the table has rows that another engine wrote, and no file would bring them back. Deliver them as a file, or delete them first",
+                    "nothing was reloaded, since the table has rows that another engine wrote, \
+                     and no file would bring them back. Deliver them as a file, or delete them \
+                     first",
                 ));
             }
         }

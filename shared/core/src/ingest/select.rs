@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use lakemark_formats::{Overlay, ReadOptions, SourceFile, same_name};
+use lakemark_formats::{Overlay, ReadOptions, SourceFile, Tz, same_name};
 
 use super::Loader;
 use crate::{
     config::{Delivery, FileSource, is_dms_full_load, is_hidden_folder},
-    model::path_date,
+    model::{Time, path_date},
     ports::Object,
     table::partition,
 };
@@ -43,6 +43,11 @@ pub(super) fn split(path: &str) -> (&str, &str) {
 }
 
 impl FileSource {
+    /// The folders below the source that a routine scan lists. `None` if it lists all.
+    pub(crate) fn recent_prefixes(&self, now: Time, zone: Tz) -> Option<Vec<String>> {
+        Some(self.pattern.as_ref()?.recent_prefixes(now, self.look_back?, zone))
+    }
+
     /// Why the file at `location` is not data for this job, if it is not.
     pub(crate) fn objection(&self, location: &str) -> Option<&'static str> {
         let Some(path) = location.strip_prefix(&self.root) else {

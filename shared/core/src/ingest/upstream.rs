@@ -119,7 +119,7 @@ impl CursorSource for Follower<'_> {
     ) -> Result<(Prepared, Advance)> {
         let Self { load, upstream, .. } = self;
         let Increment { files, version, rebuilds, groups } = increment;
-        tracing::info!(
+        tracing::debug!(
             "reading {} data file(s) of {}, up to version {version}",
             files.len(),
             upstream.name

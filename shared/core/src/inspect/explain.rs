@@ -9,7 +9,7 @@ use crate::{
     config::WriteMode,
     ingest::{FileGroup, Load},
     ledger::{Entry, FileOutcome, Scope},
-    model::{RunId, Time},
+    model::{RunId, Time, error::shell_word},
     ports::{Object, list_all},
 };
 
@@ -145,6 +145,12 @@ impl Inspector {
             explanation.state = "waiting";
             explanation.reason =
                 "it has 0 bytes, so it replaces nothing until a file with more comes".to_owned();
+        } else if matches!(state, "new" | "changed") && self.is_before_look_back(&location)? {
+            explanation.reason = format!(
+                "its folder is older than `look_back`, so it waits for the reconciling scan. \
+                 `lakemark run {} --reconcile` looks at it now",
+                shell_word(&self.settings.name)
+            );
         } else if state == "loaded" {
             // The rest of the answer is needed most when the table is damaged.
             match self.has_lost_rows(&explanation).await {
@@ -154,6 +160,13 @@ impl Inspector {
             }
         }
         Ok(explanation)
+    }
+
+    fn is_before_look_back(&self, location: &str) -> Result<bool> {
+        let source = self.settings.file_source()?;
+        let recent = source.recent_prefixes(self.runtime.now(), self.settings.read.time_zone);
+        let path = location.strip_prefix(&source.root).unwrap_or(location);
+        Ok(recent.is_some_and(|recent| !recent.iter().any(|prefix| path.starts_with(prefix))))
     }
 
     /// A held file that is in the same delivery as the file at `location`.

@@ -8,6 +8,7 @@ use super::Inspector;
 use crate::{
     Error, HeldFile, Outcome, Result, Run, SchemaChange,
     config::{Source, Upstream},
+    ingest::check_listing,
     ledger::{Head, Stored},
     model::{Column, Time, columns},
     ports::list_all,
@@ -224,6 +225,7 @@ impl Inspector {
     async fn check_files(&self, root: &str) -> Result<()> {
         self.loader.check_source().await?;
         let page = self.io.store.list(root, None, None).await?;
+        check_listing(self.settings.file_source()?, &page.objects)?;
         match page.objects.iter().find(|object| object.size > 0 && self.admits(&object.location)) {
             Some(object) => self.io.store.read(&object.location, None, Some(0..1)).await.map(drop),
             None => Ok(()),

@@ -55,7 +55,8 @@ impl Inspector {
             .await?;
         if self.maintenance.must_purge(&self.ledger.head().await?.value).await? {
             let reason = format!(
-                "the rows have left the table, and their traces have not. Repeat the erasure, or run `lakemark compact {}`",
+                "the rows have left the table, and their traces have not. Repeat the erasure, or \
+                 run `lakemark compact {}`",
                 shell_word(&self.settings.name)
             );
             found.differences.push(Difference {

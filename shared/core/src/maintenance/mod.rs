@@ -126,6 +126,7 @@ impl Maintenance {
 fn out_of_time() -> Error {
     Error::new(
         ErrorKind::Stopped,
-        "the time ran out. The work so far is saved, and the next tick or the same command goes on with it",
+        "the time ran out. The work so far is saved, and the next tick or the same command goes \
+         on with it",
     )
 }

@@ -104,7 +104,8 @@ impl Maintenance {
             }
             Source::Files(_) if settings.write_mode.overwrites() => {
                 format!(
-                    "later files have replaced the rows of earlier ones. Copy the files that should count to new names, and run `lakemark run {job}`"
+                    "later files have replaced the rows of earlier ones. Copy the files that \
+                     should count to new names, and run `lakemark run {job}`"
                 )
             }
             Source::Files(_)
@@ -116,7 +117,8 @@ impl Maintenance {
                         } =>
             {
                 format!(
-                    "an upserted row depends on every file that has its key, so they are all read again or none. Run `lakemark reload {job}` alone"
+                    "an upserted row depends on every file that has its key, so they are all \
+                     read again or none. Run `lakemark reload {job}` alone"
                 )
             }
             Source::Files(_) if upserts && head.is_adopting => {
@@ -133,7 +135,7 @@ impl Maintenance {
                 format!("it reads no files. `lakemark reset {job}` and a run load its source anew")
             }
         };
-        Err(Error::config(format!("job {:?} cannot be reloaded so: {fault}", settings.name)))
+        Err(Error::config(format!("job {:?} cannot reload these files: {fault}", settings.name)))
     }
 
     /// An upsert without one of its files would be a wrong table.
@@ -142,7 +144,8 @@ impl Maintenance {
             return Ok(());
         }
         Err(Error::blocked(format!(
-            "nothing was reloaded, since an upsert needs all its files, and these cannot be read again: {}. Put them back or mend them, or give their rows up with `lakemark unload`",
+            "nothing was reloaded, since an upsert needs all its files, and these cannot be read \
+             again: {}. Put them back or mend them, or give their rows up with `lakemark unload`",
             some_of(kept)
         )))
     }

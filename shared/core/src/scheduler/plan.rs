@@ -51,6 +51,13 @@ pub(super) struct Decision {
     unannounced: usize,
 }
 
+impl Decision {
+    /// Whether a run does nothing about these files, and leaves none waiting.
+    pub(super) fn is_idle(&self) -> bool {
+        self.taken + self.put_off + self.unannounced == 0
+    }
+}
+
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { taken, loaded, held, put_off, unannounced } = *self;
@@ -121,14 +128,11 @@ impl<'a> ScanPlanner<'a> {
         let Self { scheduler, request, .. } = self;
         let source = scheduler.settings.file_source()?;
         let is_routine = !request.everything && request.prefix.is_empty() && request.to.is_none();
-        let below = match source.pattern.as_ref().zip(source.look_back) {
-            Some((pattern, period)) if is_routine => pattern.recent_prefixes(
-                scheduler.runtime.now(),
-                period,
-                scheduler.settings.read.time_zone,
-            ),
-            _ => vec![source.prefix(&request.prefix).to_owned()],
-        };
+        let recent =
+            source.recent_prefixes(scheduler.runtime.now(), scheduler.settings.read.time_zone);
+        let below = recent
+            .filter(|_| is_routine)
+            .unwrap_or_else(|| vec![source.prefix(&request.prefix).to_owned()]);
         Ok(below.into_iter().map(|prefix| format!("{}{prefix}", source.root)).collect())
     }
 
@@ -306,6 +310,13 @@ impl Scheduler {
         request: &Request,
         deadline: &Deadline,
     ) -> Result<Vec<(String, u64)>> {
+        if request.target.is_none()
+            && self.settings.has_table()
+            && self.ledger.find_head().await?.is_none()
+            && let Some(refusal) = self.loader.committer.occupied_target(false).await?
+        {
+            return Err(refusal);
+        }
         let file_groups = self.file_groups_to_load(request, deadline).await?;
         let source = self.settings.file_source()?;
         let files = file_groups.into_iter().flat_map(|file_group| file_group.files);

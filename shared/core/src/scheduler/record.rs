@@ -127,10 +127,17 @@ impl Run {
             [] => String::new(),
             changes => format!("; widened {}", some_of(changes)),
         };
+        // A derived table has rows, and no files.
+        let of_files = match files.listed == 0 && rows.written > 0 {
+            true => String::new(),
+            false => format!(
+                "{} file(s) ingested, {} skipped, {} failed; ",
+                files.ingested, files.skipped, files.failed
+            ),
+        };
         format!(
-            "run {run_id} {outcome}: {} file(s) ingested, {} skipped, {} failed; \
-             {} row(s) written, {} rescued{rules}{widened}",
-            files.ingested, files.skipped, files.failed, rows.written, rows.rescued
+            "run {run_id} {outcome}: {of_files}{} row(s) written, {} rescued{rules}{widened}",
+            rows.written, rows.rescued
         )
     }
 

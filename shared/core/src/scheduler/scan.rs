@@ -149,7 +149,12 @@ impl Stepper<'_> {
             let mut part = Tally::default();
             let (file_groups, decision) =
                 planner.sort_window(window, load, &mut next, &mut part).await?;
-            tracing::info!("{decision}");
+            let job = &scheduler.settings.name;
+            if decision.is_idle() {
+                tracing::debug!("{job}: {decision}");
+            } else {
+                tracing::info!("{job}: {decision}");
+            }
 
             let is_only = start.is_none() && is_last;
             let outcome = self.load_window(load, file_groups, is_only, &mut part).await;

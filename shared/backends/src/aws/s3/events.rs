@@ -6,15 +6,15 @@ use lakemark_core::Result;
 use super::{Fault, S3Store, form_decoded, split};
 
 /// Who hears of new objects under a prefix.
-pub struct BucketEvents {
-    pub has_eventbridge: bool,
+pub(crate) struct BucketEvents {
+    pub(crate) has_eventbridge: bool,
     /// The ARNs of queues, topics and functions.
-    pub destinations: Vec<String>,
+    pub(crate) destinations: Vec<String>,
 }
 
 impl S3Store {
     /// Reads the notification rules of `location`'s bucket.
-    pub async fn events(&self, location: &str) -> Result<BucketEvents> {
+    pub(crate) async fn events(&self, location: &str) -> Result<BucketEvents> {
         let (bucket, prefix) = split(location);
         let request = self.client().await?.get_bucket_notification_configuration().bucket(bucket);
         let answer = request

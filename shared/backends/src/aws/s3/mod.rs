@@ -15,7 +15,7 @@ use aws_sdk_s3::{
     types::{Delete, EncodingType, ObjectIdentifier},
 };
 use bytes::{Bytes, BytesMut};
-pub use events::BucketEvents;
+
 use headers::PolicyHeaders;
 use lakemark_core::{
     Error, ErrorKind, Result,

@@ -14,6 +14,7 @@ use super::{
     DatabaseSource, Fault, JobFile, Rows, Settings, Source,
     file::Preset,
     job::Reader,
+    needs::ANY,
     places::overlap,
     relevance, require,
     resolve::{Resolved, TRIGGER_KEYS, layered},
@@ -336,6 +337,16 @@ impl Family {
 
     pub(crate) fn member_name(&self, table: &TableName) -> String {
         self.reader.member_name(&self.name, table)
+    }
+
+    /// A member for each entry of `overrides`, and one whose table is named [`ANY`].
+    pub(super) fn sample_members(&self) -> Result<Vec<Settings>> {
+        let names = self.job().overrides.keys().map(String::as_str).chain([ANY]);
+        let member = |name| {
+            let TableName { schema, name } = TableName::parse(name);
+            self.member(&TableName { schema: schema.or(Some(ANY.to_owned())), name })
+        };
+        names.map(member).collect()
     }
 
     pub(crate) fn member(&self, table: &TableName) -> Result<Settings> {

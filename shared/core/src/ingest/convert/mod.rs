@@ -25,12 +25,13 @@ use super::{
     progress::{BatchProgress, Part, Rejection},
     stream::FileProgress,
 };
+
 use crate::{
     Error, ErrorKind, Result,
     commit::{Basis, Counted, OpenBatch},
     config::OnDuplicate,
     ledger::{FileOutcome, FileRecord, Hold, Scope},
-    model::{HoldCode, Reached},
+    model::{HoldCode, Reached, error::shell_word},
     ports::{Task, fetch::Pinned},
     shape::Shaper,
     write::Writer,
@@ -280,7 +281,10 @@ impl<'a> Conversion<'a> {
             }
             _ => return Err(error),
         };
-        Ok(Fate::Rejected(Rejection::held(error.cause(code), error.to_string(), hold)))
+        // The readers, whose advice this is, do not know the job.
+        let command = format!("lakemark schema {} ", shell_word(&self.loader.settings.name));
+        let reason = error.to_string().replace("lakemark schema JOB ", &command);
+        Ok(Fate::Rejected(Rejection::held(error.cause(code), reason, hold)))
     }
 
     fn pinned(&self, part: &Part) -> Pinned {

@@ -115,7 +115,8 @@ impl Members {
                 let names: Vec<_> = tables.iter().map(|it| self.family.member_name(it)).collect();
                 let hint = suggest(name, names.iter().map(String::as_str));
                 Err(Error::config(format!(
-                    "the family {:?} has no {name:?}{hint}",
+                    "the family {:?} has no {name:?} in its source, or `tables` or \
+                     `exclude_tables` leaves it out{hint}",
                     self.family.name
                 )))
             }
