@@ -49,6 +49,51 @@ max_rescued = 0.5
 compaction = {{ min_files = 2, min_age = "0s" }}
 """
 
+# What format 2 added. It has a config of its own, beside the one that every format has.
+FEATURES = """\
+state = "{state}"
+
+[jobs.people]
+source = "{root}changes"
+target = "{root}lake/people"
+write_mode = "upsert"
+primary_key = ["id"]
+order_by = "version"
+delete_when = "op = 'D'"
+
+[jobs.sales]
+source = "{root}sales"
+target = "{root}lake/sales"
+on_overwrite = "replace"
+expect.small = {{ check = "amount < 100", action = "quarantine" }}
+
+[jobs.doubled]
+source = "table:sales"
+target = "{root}lake/doubled"
+on_upstream_removal = "follow"
+sql = "select id, email, amount * 2 as twice from source"
+
+[jobs.total]
+target = "{root}lake/total"
+sql = "select sum(twice) as twice from doubled"
+
+[jobs.feeds]
+source = "{root}feeds/{{table}}/"
+target = "{root}lake/feeds/{{table}}/"
+"""
+
+# Iceberg's metadata has absolute locations, so only a bucket's table can be restored elsewhere.
+ICEBERG = """
+[jobs.ice]
+source = "table:sales"
+target = "{root}lake/ice"
+table_format = "iceberg"
+on_upstream_removal = "follow"
+sql = "select id, email, amount from source"
+"""
+
+SALES_HEADER = b"id,email,amount,town,fax\n"
+
 
 def empty_aws() -> tuple[S3Prefix, DynamoLedger]:
     """Bookmarks hold the bucket's name, so it is always the same."""
@@ -85,6 +130,27 @@ def live_a_little(sandbox: Sandbox, files: Place) -> None:
     each_job("unload", "unloaded.csv", "--yes")
 
 
+def use_the_features(sandbox: Sandbox, files: Place) -> None:
+    """Leaves a tombstone, a quarantined row, a renamed and a dropped column, and an erasure."""
+
+    def lakemark(line: str) -> None:
+        sandbox.lakemark(*line.split(), "--config", "features.toml").expect(0)
+
+    files.put("changes/1.csv", b"id,version,op,name\n1,1,I,Ana\n2,1,I,Bo\n")
+    files.put("sales/a.csv", SALES_HEADER + b"1,ana@example.com,10,Oslo,x\n")
+    files.put(
+        "sales/b.csv", SALES_HEADER + b"2,bo@example.com,20,Rome,x\n3,cy@example.com,30,Bern,x\n"
+    )
+    files.put("sales/c.csv", SALES_HEADER + b"4,di@example.com,400,Graz,x\n")
+    files.put("feeds/shops/a.csv", b"id\n1\n")
+    lakemark("run")
+    files.put("changes/2.csv", b"id,version,op,name\n1,5,U,Anna\n2,5,D,Bo\n")
+    lakemark("schema sales --rename town=city --drop fax --yes")
+    lakemark("run")
+    lakemark("erase sales email=bo@example.com --yes")
+    lakemark("run")
+
+
 def main() -> None:
     if EMULATOR_VARIABLE not in os.environ:
         sys.exit(__doc__)
@@ -95,6 +161,8 @@ def main() -> None:
 
         local.put("lakemark.toml", CONFIG.format(state="state", root="").encode())
         live_a_little(Sandbox(local.path, endpoint, cleanup), local)
+        local.put("features.toml", FEATURES.format(state="state", root="").encode())
+        use_the_features(Sandbox(local.path, endpoint, cleanup), local)
         with closing(sqlite3.connect(local.path / "state/ledger.sqlite")) as database:
             database.execute("VACUUM")
             [version] = database.execute("SELECT max(format) FROM items").fetchone()
@@ -103,6 +171,9 @@ def main() -> None:
         config = CONFIG.format(state=ledger.location, root=bucket.location)
         aws.put("lakemark.toml", config.encode())
         live_a_little(Sandbox(aws.path, endpoint, cleanup), bucket)
+        config = (FEATURES + ICEBERG).format(state=ledger.location, root=bucket.location)
+        aws.put("features.toml", config.encode())
+        use_the_features(Sandbox(aws.path, endpoint, cleanup), bucket)
         items = sorted(map(json.dumps, ledger.dynamodb.scan(TableName=NAME)["Items"]))
         aws.put("items.json", ("[\n" + ",\n".join(items) + "\n]\n").encode())
         copy(bucket, Folder(aws.path / "bucket"))
