@@ -36,7 +36,10 @@ def find_binary() -> Path:
 def call(command: Sequence[str | Path]) -> Any:
     """The JSON that `command` prints. Its messages are logged as they come."""
     with tempfile.TemporaryFile() as output:
-        code, errors = _run(command, output.fileno())
+        try:
+            code, errors = _run(command, output.fileno())
+        except (FileNotFoundError, PermissionError) as cause:
+            raise LakemarkError(f"cannot run {command[0]}: {cause.strerror}") from cause
         output.seek(0)
         try:
             # A float would round a decimal column's values.
@@ -46,13 +49,15 @@ def call(command: Sequence[str | Path]) -> Any:
 
     if code == 0 and answer is not None:
         return answer
-    message = "\n".join(errors) or _reason(answer) or f"lakemark ended with exit code {code}"
+    message = (
+        "\n".join(errors) or "\n".join(_findings(answer)) or f"lakemark ended with exit code {code}"
+    )
     raise (ConfigError if code == _BAD_USAGE else LakemarkError)(message, answer)
 
 
 def _run(command: Sequence[str | Path], output: int) -> tuple[int, list[str]]:
     """The exit code, and the messages of errors."""
-    errors = []
+    errors: list[str] = []
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
@@ -67,6 +72,8 @@ def _run(command: Sequence[str | Path], output: int) -> tuple[int, list[str]]:
                 _log.log(_LEVELS.get(label, logging.INFO), "%s", text if label in _LEVELS else line)
                 if label == "error":
                     errors.append(text)
+                elif errors and line.startswith(" "):
+                    errors[-1] += f"\n{line}"
         except BaseException:
             # A scheduler's time-out arrives as an exception. Told to stop, the run gives up its
             # claims, so that the retry need not wait for them to expire.
@@ -75,12 +82,17 @@ def _run(command: Sequence[str | Path], output: int) -> tuple[int, list[str]]:
     return process.returncode, errors
 
 
-def _reason(answer: Any) -> str:
+def _findings(answer: Any) -> list[str]:
     """A check that fails, or a run that is cancelled, says so only in its answer."""
     if answer is None:
-        return ""
-    if "outcome" in answer:
-        return f"run {answer['run_id']} of job {answer['job']!r} ended as {answer['outcome']}"
+        return []
+    if answer.get("outcome", "succeeded") != "succeeded":
+        return [f"run {answer['run_id']} of job {answer['job']!r} ended as {answer['outcome']}"]
     findings = [check["problem"] for check in answer.get("checks", ()) if not check["ok"]]
-    findings += [f"{it['file']}: {it['reason']}" for it in answer.get("differences", ())]
-    return "\n".join(findings) or json.dumps(answer, default=str)
+    for key in ("differences", "kept", "not_erased"):
+        findings += [
+            f"{it.get('file', it.get('job'))}: {it['reason']}" for it in answer.get(key, ())
+        ]
+    for key in ("jobs", "members", "runs"):
+        findings += [finding for part in answer.get(key, ()) for finding in _findings(part)]
+    return findings

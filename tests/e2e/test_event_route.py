@@ -53,6 +53,7 @@ class Route:
 
     def admit(self, rule: str) -> None:
         policy = json.dumps(self.stack["WorkQueuePolicy"]["PolicyDocument"])
+        policy = policy.replace("<WorkQueue.Arn>", self.deployment.queue.arn)
         boto3.client("sqs").set_queue_attributes(
             QueueUrl=self.deployment.queue.url,
             Attributes={"Policy": policy.replace("<SourceRule.Arn>", rule)},
@@ -133,3 +134,25 @@ def test_a_step_that_may_not_be_read_is_unknown(route: Route, proxy: Proxy) -> N
 
     assert "Allow events:ListRuleNamesByTarget" in steps["event rule"]["warning"]
     assert "event queue" not in steps
+
+
+@pytest.mark.parametrize(
+    "narrowing",
+    [
+        {"Events": ["s3:ObjectCreated:Put"]},
+        {"Filter": {"Key": {"FilterRules": [{"Name": "suffix", "Value": ".json"}]}}},
+        {"Filter": {"Key": {"FilterRules": [{"Name": "prefix", "Value": "in/2020/"}]}}},
+    ],
+)
+def test_a_notification_of_only_some_files_is_pointed_out(
+    aws_job: Job, emulator: str, cleanup: ExitStack, landing: S3Prefix, narrowing: dict[str, Any]
+) -> None:
+    deployment = Deployment(aws_job, emulator, cleanup)
+    rule = {"QueueArn": deployment.queue.arn, "Events": ["s3:ObjectCreated:*"]} | narrowing
+    landing.s3.put_bucket_notification_configuration(
+        Bucket=landing.bucket, NotificationConfiguration={"QueueConfigurations": [rule]}
+    )
+
+    [step] = (it for it in deployment.cli("doctor")["checks"] if it["check"] == "events")
+
+    assert "only some new files" in step["warning"]

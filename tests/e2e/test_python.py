@@ -133,14 +133,15 @@ def test_a_mistake_of_the_caller_is_a_config_error(
 
 
 def test_a_failed_check_raises_with_its_findings(jobs: Project, home: Path) -> None:
-    jobs.run("orders")
+    jobs.run_all()
     [file] = (home / "-a b=c/orders").glob("*.parquet")
     file.unlink()
 
     with pytest.raises(LakemarkError, match=file.name) as raised:
-        jobs.command("verify", "orders")
+        jobs.command("verify")
 
-    assert raised.value.answer["ok"] is False
+    assert "{" not in str(raised.value)
+    assert raised.value.answer["jobs"][0]["ok"] is False
 
 
 def test_a_family_has_the_held_files_of_its_tables(jobs: Project, home: Path) -> None:

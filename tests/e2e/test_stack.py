@@ -148,7 +148,7 @@ def test_what_cannot_be_granted_exactly_is_said(sandbox: Sandbox) -> None:
     stack, fewer = stack_of(sandbox, config, "--also-read", "s3://theirs/shops/")
 
     assert "--also-read" in warnings[0]
-    assert "also covers the source s3://one/landing/" in warnings[1]
+    assert "also covers the input s3://one/landing/" in warnings[1]
     assert fewer == warnings[1:]
     tick = stack.grants("tick")
     assert "arn:aws:s3:::theirs/shops/*" in tick["s3:GetObject"] - tick["s3:PutObject"]
@@ -292,3 +292,24 @@ def test_sam_packages_the_bundle_with_no_build(
         with zipfile.ZipFile(tmp_path / f"{name}-{architecture}.zip") as archive:
             assert archive.read("bootstrap") == name.encode()
             assert archive.getinfo("bootstrap").external_attr >> 16 & 0o111 == 0o111
+
+
+def test_inputs_and_secrets_are_granted_however_they_are_named(sandbox: Sandbox) -> None:
+    secret, bucket = arn("secretsmanager", "secret:prod-orders"), arn("s3tables", "bucket/theirs")
+    stack, warnings = stack_of(
+        sandbox,
+        f"""[jobs.a]
+        source = "table:s3://theirs/t/metadata/v1.metadata.json"
+        target = "s3://lake/a/"
+        hash = ["id"]
+        hash_key = "secretsmanager:{secret}"
+        [jobs.b]
+        source = "table:{bucket}/sales/shops"
+        target = "s3://lake/b/"
+        """,
+    )
+
+    ingest = stack.grants("ingest")
+    assert "arn:aws:s3:::theirs/t/*" in ingest["s3:GetObject"]
+    assert ingest["secretsmanager:GetSecretValue"] == {secret, f"{secret}-??????"}
+    assert [f"the jobs only read {bucket}" in warning for warning in warnings] == [True]

@@ -66,12 +66,13 @@ impl Deployment {
         tables.iter().flat_map(levels).map(|name| self.arn("glue", "", &name)).collect()
     }
 
-    /// Secrets Manager ends an ARN with a dash and six characters, which a config may leave out.
-    fn secret_arn(&self, secret: &SecretRef) -> Option<String> {
-        let SecretRef::SecretsManager { id, .. } = secret else { return None };
-        let is_whole = id.starts_with("arn:") && id.rsplit('-').next().map(str::len) == Some(6);
-        let ending = if is_whole { "" } else { "-??????" };
-        Some(self.arn("secretsmanager", "secret:", id) + ending)
+    /// Secrets Manager ends an ARN with a dash and six characters. A config may leave those out, and a
+    /// secret's own name may end in the same way.
+    fn secret_arns(&self, secret: &SecretRef) -> Vec<String> {
+        let SecretRef::SecretsManager { id, .. } = secret else { return Vec::new() };
+        let may_be_whole = id.starts_with("arn:") && id.rsplit('-').next().map(str::len) == Some(6);
+        let partial = self.arn("secretsmanager", "secret:", id) + "-??????";
+        may_be_whole.then(|| id.clone()).into_iter().chain([partial]).collect()
     }
 
     fn config_name(&self) -> Result<String> {
@@ -122,11 +123,13 @@ impl Deployment {
             }
         }
         let config = PathBuf::from(Project::locate(&self.config.to_string_lossy()));
-        let shipped = [config.parent().unwrap_or(&config), Path::new(LAYER)];
-        let is_shipped = |file: &&String| shipped.iter().any(|it| Path::new(file).starts_with(it));
+        let is_shipped = |file: &&String| {
+            let (file, folder) = (Path::new(file), config.parent().unwrap_or(&config));
+            file.starts_with(LAYER) || (file.starts_with(folder) && file.is_file())
+        };
         match needs.certificates.iter().find(|file| !is_shipped(file)) {
             Some(file) => Err(Error::config(format!(
-                "only the config's folder is deployed, and {file} is outside it. Copy it there, and \
+                "only the config's folder is deployed, and {file} is not in it. Copy it there, and \
                  give `tls_ca` as a relative path"
             ))),
             None => Ok(()),
@@ -155,7 +158,7 @@ impl StackParameters {
         let mut stack = Self::default();
         stack.set("ConfigFile", [deployment.config_name()?]);
         stack.set("Variables", deployment.variables.iter().cloned());
-        stack.set("SecretArns", needs.secrets.iter().filter_map(|it| deployment.secret_arn(it)));
+        stack.set("SecretArns", needs.secrets.iter().flat_map(|it| deployment.secret_arns(it)));
         stack.set("TopicArns", needs.topics.iter().cloned());
         let buses = needs.buses.iter().map(|bus| deployment.arn("events", "event-bus/", bus));
         stack.set("EventBusArns", buses);
@@ -184,6 +187,14 @@ impl StackParameters {
         };
         let mut buckets = needs.writes.iter().chain(&needs.reads).filter_map(bucket);
         let granted = buckets.next();
+        let is_written =
+            |name: &&String| needs.writes.iter().any(|it| bucket(it).as_ref() == Some(name));
+        self.warnings.extend(granted.iter().filter(|it| !is_written(it)).map(|name| {
+            format!(
+                "the jobs only read {name}, but TableBucketArn also lets them write there. To avoid \
+                 that, clear it, and grant the reads through ExtraPolicyArn"
+            )
+        }));
         let others: BTreeSet<_> = buckets.filter(|it| Some(it) != granted.as_ref()).collect();
         self.warnings.extend(others.iter().map(|other| {
             format!("the stack grants one table bucket. Grant {other} through ExtraPolicyArn")
@@ -194,11 +205,11 @@ impl StackParameters {
     fn set_catalog(&mut self, needs: &Needs, deployment: &Deployment) {
         let Needs { glue_reads, glue_writes, commits_in_glue, .. } = needs;
         let foreign = glue_reads - glue_writes;
-        if deployment.also_read.is_empty() {
+        if deployment.also_read.len() < foreign.len() {
             self.warnings.extend(foreign.iter().map(|(database, table)| {
                 format!(
-                    "only Glue knows where the files of {database}.{table} are. If no job here \
-                     writes them, give their prefix with --also-read"
+                    "only Glue knows where the files of {database}.{table} are. Give the prefix \
+                     of each such table with --also-read"
                 )
             }));
         }
@@ -254,10 +265,10 @@ impl StackParameters {
                         .to_owned(),
                 );
             }
-            let sources = Prefixes::of(&needs.sources);
-            if let Some((bucket, key)) = sources.iter().find(|(it, key)| writes.covers(it, key)) {
+            let only_read = Prefixes::of(&(&needs.reads - &needs.writes));
+            for (bucket, key) in only_read.iter().filter(|(it, key)| writes.covers(it, key)) {
                 self.warnings.push(format!(
-                    "the grant to write the tables also covers the source s3://{bucket}/{key}. Keep \
+                    "the grant to write the tables also covers the input s3://{bucket}/{key}. Keep \
                      the tables in a folder of their own"
                 ));
             }

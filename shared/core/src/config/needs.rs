@@ -11,9 +11,8 @@ pub(super) const ANY: &str = "0any0";
 /// A location here stands for all that start with it. In a Glue name, `*` stands for any text.
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
-    /// The folders that files are loaded from.
-    pub sources: BTreeSet<String>,
-    /// Those, and the tables of other jobs and teams.
+    /// Sources, and the tables that it names by their locations. Those of other jobs are among those
+    /// jobs' needs.
     pub reads: BTreeSet<String>,
     /// Tables and work folders.
     pub writes: BTreeSet<String>,
@@ -35,6 +34,12 @@ fn prefix(location: &str) -> String {
     location.split_once(ANY).map_or(location, |(start, _)| start).to_owned()
 }
 
+/// An Iceberg table may be named by one of its metadata files.
+fn table_folder(root: &str) -> &str {
+    let folder = root.rfind("/metadata/").filter(|_| root.contains(".metadata.json"));
+    folder.map_or(root, |end| &root[..=end])
+}
+
 fn glue_name(database: &str, table: &str) -> (String, String) {
     (database.replace(ANY, "*"), table.replace(ANY, "*"))
 }
@@ -51,7 +56,6 @@ impl Needs {
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.sources.extend(other.sources);
         self.reads.extend(other.reads);
         self.writes.extend(other.writes);
         self.watches.extend(other.watches);
@@ -66,17 +70,17 @@ impl Needs {
 
     fn add(&mut self, job: &Settings) {
         if let Some(files) = job.files() {
-            self.sources.insert(prefix(&files.root));
             self.reads.insert(prefix(&files.root));
             self.watches.extend(job.loads_on_arrival().then(|| prefix(&files.root)));
         }
         let awaited = job.triggers.on_update.iter().flat_map(|update| &update.tables);
-        for root in job.inputs().chain(awaited).flat_map(|it| [&it.log_root, &it.data_root]) {
+        for table in job.inputs().chain(awaited).filter(|it| it.name.contains(['/', ':'])) {
+            let root = &table.log_root;
             match CatalogName::split(root) {
                 Some((CatalogName::Glue { database, name }, _)) => {
                     self.glue_reads.insert(glue_name(&database, &name))
                 }
-                _ => self.reads.insert(prefix(root)),
+                _ => self.reads.insert(prefix(table_folder(root))),
             };
         }
 

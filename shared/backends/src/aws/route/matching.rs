@@ -38,8 +38,8 @@ fn selects_detail(detail: &Value, bucket: &str, prefix: &str) -> bool {
         && (choices.is_empty() || choices.iter().any(|it| selects_detail(it, bucket, prefix)))
 }
 
-/// Whether a queue's `policy` lets `service` send on behalf of the resource `arn`.
-pub(super) fn admits(policy: &Value, service: &str, arn: &str) -> bool {
+/// Whether `policy` lets `service` send to `queue` on behalf of the resource `arn`.
+pub(super) fn admits(policy: &Value, queue: &str, service: &str, arn: &str) -> bool {
     let names = |values: &Value, wanted: &str| {
         each(values).iter().filter_map(Value::as_str).any(|value| {
             let (value, wanted) = (value.to_ascii_lowercase(), wanted.to_ascii_lowercase());
@@ -59,6 +59,7 @@ pub(super) fn admits(policy: &Value, service: &str, arn: &str) -> bool {
                 .iter()
                 .any(|it| names(it, &format!("{service}.amazonaws.com")))
             && names(&statement["Action"], "sqs:SendMessage")
+            && (statement["Resource"].is_null() || names(&statement["Resource"], queue))
             && sources.all(|source| names(source, arn))
     })
 }
@@ -100,10 +101,12 @@ mod tests {
                 "Effect": "Allow",
                 "Principal": principal,
                 "Action": action,
+                "Resource": "work",
                 "Condition": {"ArnLike": {"aws:SourceArn": source}},
             });
             let policy = json!({"Statement": statement});
-            assert_eq!(admits(&policy, "s3", "arn:aws:s3:::land"), is_admitted, "{policy}");
+            assert_eq!(admits(&policy, "work", "s3", "arn:aws:s3:::land"), is_admitted, "{policy}");
+            assert!(!admits(&policy, "other", "s3", "arn:aws:s3:::land"));
         }
     }
 }

@@ -60,7 +60,15 @@ pub async fn follow_events(
     let (bucket, prefix) = path.split_once('/').unwrap_or((path, ""));
     let route = Route { aws, bucket, prefix, queue: &queue };
     let relay = events.destinations.iter().find(|arn| !arn.contains(":sqs:"));
-    let mut steps = vec![("events", Ok(Finding::Works))];
+    let is_partial = events.destinations.contains(&queue) && !events.hear_all.contains(&queue);
+    let at_bucket = match is_partial {
+        true => Finding::Unknown(format!(
+            "the bucket tells the queue of only some new files under {source}, so any others wait \
+             for the reconciling scan. Notify it of s3:ObjectCreated:*, with no narrower filter"
+        )),
+        false => Finding::Works,
+    };
+    let mut steps = vec![("events", Ok(at_bucket))];
 
     let sender = if events.destinations.contains(&queue) {
         let partition = queue.split(':').nth(1).unwrap_or_default();
@@ -140,7 +148,7 @@ impl Route<'_> {
         let (Sender { service, arn }, queue) = (sender, self.queue);
         let remedy = format!("Allow {service}.amazonaws.com sqs:SendMessage on it, from {arn}");
         match policy {
-            Some(policy) if admits(policy, service, arn) => Ok(Finding::Works),
+            Some(policy) if admits(policy, queue, service, arn) => Ok(Finding::Works),
             Some(_) => Err(Error::blocked(format!(
                 "the policy of the queue {queue} does not let the events in. {remedy}"
             ))),
