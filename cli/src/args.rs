@@ -295,8 +295,7 @@ pub(crate) enum Command {
     Recover {
         #[command(flatten)]
         job: Job,
-        /// Go ahead although the work folder has lost manifests, so that some files count as new,
-        /// or has lost the record of erasures
+        /// Rebuild it in any case, even if the work folder has lost manifests or the record of erasures
         #[arg(long)]
         force: bool,
         #[command(flatten)]

@@ -278,3 +278,60 @@ def test_what_another_engine_has_rewritten_goes(project: Project) -> None:
 
     assert_no_trace(lake)
     lake.assert_holds(2, 3, 4)
+
+
+@pytest.mark.parametrize("renamed_in", ["the follower's config", "the upstream table"])
+def test_a_follower_loses_the_rows_under_a_former_name(project: Project, renamed_in: str) -> None:
+    config = '[jobs.t]\nsource = "in"\ntarget = "lake/t"\n'
+    config += '[jobs.f]\nsource = "table:t"\ntarget = "lake/f"\non_upstream_removal = "skip"\n'
+    project.configure(config)
+    project.put("a.csv", PEOPLE)
+    project.cli("run")
+    if renamed_in == "the upstream table":
+        project.cli("schema", "t", "--rename", "email=mail", "--yes")
+    else:
+        project.configure(config + 'rename = { email = "mail" }\n')
+    project.put("b.csv", "id,email\n3,new@example.com\n")
+    project.cli("run")
+
+    project.cli("erase", "t", *ERASE)
+
+    assert project.table("f").ids() == [2, 3]
+
+
+@every_format
+def test_the_rows_stay_out_of_a_table_that_is_begun_anew(
+    project: Project, table_format: str
+) -> None:
+    lake = Lake(project, table_format)
+    lake.load("a.csv", PEOPLE + "3,later@example.com,Lee\n")
+    lake.do("erase", *ERASE)
+    lake.lose_ledger()
+    for folder in ("t", "t.lakemark/_delta_log"):
+        shutil.rmtree(lake.home / "lake" / folder, ignore_errors=True)
+
+    lake.do("run")
+    lake.assert_holds(2, 3)
+
+    lake.do("erase", "id=3", "--yes")
+    lake.do("recover", "--force", "--yes")
+    lake.do("reset", "--force", "--yes")
+    lake.do("run")
+    lake.assert_holds(2)
+
+
+def test_a_table_that_is_restored_from_before_the_erasure_loses_the_rows_again(
+    project: Project,
+) -> None:
+    lake = Lake(project, "delta")
+    lake.load("a.csv", PEOPLE)
+    table, backup = lake.home / "lake/t", lake.home / "backup"
+    shutil.copytree(table, backup)
+    lake.do("erase", *ERASE)
+    shutil.rmtree(table)
+    backup.rename(table)
+
+    lake.do("recover", "--yes")
+
+    lake.assert_holds(2)
+    assert_no_trace(lake)

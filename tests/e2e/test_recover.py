@@ -227,3 +227,22 @@ def test_a_file_whose_rows_left_in_two_commits_stays_unloaded(
 
     assert lake.do("run")["files"] == counts(skipped=2)
     lake.assert_holds(3)
+
+
+@pytest.mark.parametrize("table_format", ["delta", "iceberg"])
+def test_the_advice_for_a_lost_work_folder_leads_to_a_sound_table(
+    project: Project, table_format: str
+) -> None:
+    lake = Lake(project, table_format)
+    lake.load("a.csv", "id\n1\n2\n")
+    shutil.rmtree(lake.home / "lake/t.lakemark")
+
+    assert "`lakemark recover t --force`" in lake.refusal("unload", "a.csv", "--yes", exit_code=1)
+    assert "`lakemark reset t --force`" in " ".join(
+        lake.do("recover", "--force", "--yes")["unknown"]
+    )
+    assert "manifest was lost" in lake.refusal("reset", "--yes", exit_code=1)
+    assert lake.do("reset", "--force", "--yes")["rows"] == 2
+    lake.do("run")
+
+    lake.assert_holds(1, 2)

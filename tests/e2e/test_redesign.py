@@ -228,3 +228,28 @@ def test_an_upsert_is_reloaded_whole_and_in_its_order(project: Project) -> None:
 
     assert lake.rows("id", "v") == [(1, 2), (2, 2)]
     lake.assert_holds(1, 2)
+
+
+@pytest.mark.parametrize(
+    "query", ["", 'sql = "select * from source"', 'sql = "select id, mail from source"']
+)
+def test_a_follower_stops_rather_than_lose_a_column_that_is_renamed_upstream(
+    project: Project, query: str
+) -> None:
+    config = '[jobs.t]\nsource = "in"\ntarget = "lake/t"\n[jobs.f]\nsource = "table:t"\n'
+    config += f'target = "lake/f"\non_upstream_removal = "follow"\n{query}\n'
+    project.configure(config)
+    project.put("a.csv", "id,mail,junk\n1,a@x,j\n")
+    project.cli("run")
+    project.cli("schema", "t", "--rename", "mail=email", "--yes")
+
+    assert '`rename = { NEW_NAME = "mail" }`' in project.cli("run", "f", exit_code=1).stderr
+    project.configure(config + 'rename = { email = "mail" }\n')
+    project.cli("run")
+    project.cli("schema", "t", "--drop", "junk", "--yes")
+    if "id, mail" not in query:
+        assert "`lakemark schema f --drop junk`" in project.cli("run", "f", exit_code=1).stderr
+        project.cli("schema", "f", "--drop", "junk", "--yes")
+    project.cli("run")
+
+    assert project.table("f").tuples("id", "mail") == [(1, "a@x")]

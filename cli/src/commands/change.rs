@@ -49,8 +49,8 @@ pub(super) fn warn_of_readers(subject: &Subject<'_>, changes: &[ColumnChange]) {
         subject.project.jobs.iter().filter(|it| it.settings().reads(subject.job.settings()))
     {
         tracing::warn!(
-            "job {0:?} reads this table. Before it next runs, change its query, or make the same \
-             change with `lakemark schema {0}`",
+            "job {0:?} reads this table, and may stop until you change its `rename` or its query, or \
+             make the same change with `lakemark schema {0}`",
             reader.name()
         );
     }
@@ -258,6 +258,9 @@ pub(super) async fn erase(
         done.not_erased.iter().map(|it| format!("not erased in {}: {}", it.job, it.reason)),
     );
     words.push(answer.words(describe));
+    if !done.not_erased.is_empty() {
+        words.push("the erasure is not complete. Mend those jobs, and then erase again".to_owned());
+    }
     context.answer_about(job, &answer, |_| lines(words))?;
     Ok(answer.dry_run || done.not_erased.is_empty())
 }

@@ -121,7 +121,12 @@ impl<'a> Erasing<'a> {
             )));
         }
 
-        let values = source.map_or(Values::new(), |source| source.values.clone());
+        let mut values = source.map_or(Values::new(), |source| source.values.clone());
+        for pair in source.iter().flat_map(|source| &source.by_former_names) {
+            if maintenance.has_columns_for(&[pair.clone()].into()).await? {
+                values.insert(pair.clone());
+            }
+        }
         let upstream = source.map(|source| source.id.as_str());
         let erase = |dry_run| maintenance.erase(&values, upstream, dry_run, self.deadline);
         if settings.corrects_itself() {

@@ -3,12 +3,21 @@
 use std::sync::Arc;
 
 use super::Committer;
-use crate::{Error, Result, ledger::Head, model::lock, shape::Erasures};
+use crate::{Error, Result, ledger::Head, model::lock, ports::list_all, shape::Erasures};
 
 impl Committer {
     /// `name` is that of [`Head::erasures`]. With none, it is their folder.
     pub(crate) fn erasures_location(&self, name: &str) -> String {
         self.settings.work_file(&format!("erasures/{name}"))
+    }
+
+    /// The name of the last file in the work folder, for a new head. Empty if there is none. It may be
+    /// that of an erasure which did not finish, but someone has asked for that too.
+    pub(crate) async fn last_erasures_file(&self) -> Result<String> {
+        let folder = self.erasures_location("");
+        let mut files = list_all(self.io.store.as_ref(), &folder, None).await?.into_iter();
+        let last = files.rfind(|file| file.location.ends_with(".json"));
+        Ok(last.map_or(String::new(), |file| file.location[folder.len()..].to_owned()))
     }
 
     /// Those that are in force at `head`. A file never changes, so the last one is kept.

@@ -57,7 +57,7 @@ impl<'a> OpenBatch<'a> {
         deadline: &'a Deadline,
     ) -> Result<Self> {
         let id: BatchId = committer.runtime.new_id();
-        let owner = new_owner(committer);
+        let owner = committer.runtime.new_owner();
         let batch = Batch {
             state: State::Open,
             kind,
@@ -91,7 +91,7 @@ impl<'a> OpenBatch<'a> {
         id: &BatchId,
         deadline: &'a Deadline,
     ) -> Result<Self> {
-        let owner = new_owner(committer);
+        let owner = committer.runtime.new_owner();
         let now = committer.runtime.now();
         let known = committer
             .ledger
@@ -460,8 +460,4 @@ impl<'a> OpenBatch<'a> {
         self.change(|batch| self.sealed(batch, manifest)).await?;
         if self.is_lost.get() { Err(self.lost()) } else { Ok(()) }
     }
-}
-
-fn new_owner(committer: &Committer) -> WorkerId {
-    format!("{:012x}", committer.runtime.random() >> 16).into()
 }

@@ -24,7 +24,10 @@ impl Committer {
             return self.ledger.find_head().await?.ok_or(refusal);
         }
 
-        let head = Head { is_adopting: adopting, ..Head::new(self.new_table_id(), &self.settings) };
+        let mut head =
+            Head { is_adopting: adopting, ..Head::new(self.new_table_id(), &self.settings) };
+        // Rows that were erased from an earlier table in this place stay out of the new one.
+        head.keep_erasures(self.last_erasures_file().await?);
         self.ledger
             .update(self.ledger.head_key(), None, |found| found.is_none().then(|| head.clone()))
             .await?

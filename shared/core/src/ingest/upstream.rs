@@ -14,10 +14,13 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    commit::{Claim, OpenBatch, Prepared},
-    config::{BookmarkMode, OnUpstreamRemoval, Upstream, WriteMode},
+    commit::{Basis, Claim, OpenBatch, Prepared},
+    config::{BookmarkMode, OnUpstreamRemoval, Sql, Upstream, WriteMode},
     ledger::{SourceCheckpoint, is_default},
-    model::{DataFile, Reached, error::optional},
+    model::{
+        DataFile, Reached,
+        error::{optional, shell_word},
+    },
     table::{self, RowChange, Snapshot, Table},
 };
 
@@ -35,6 +38,9 @@ struct Cursor {
     /// The job's rows have the groups of their upstream rows, as `"follow"` needs.
     #[serde(default, skip_serializing_if = "is_default")]
     has_groups: bool,
+    /// The names of the table's columns at that version.
+    #[serde(default, skip_serializing_if = "is_default")]
+    columns: Vec<String>,
 }
 
 /// The files to read, and the version up to which they reach.
@@ -90,7 +96,7 @@ impl CursorSource for Follower<'_> {
     const SAVES_PROGRESS: bool = true;
 
     async fn since(&self, start: &Start, tally: &mut Tally) -> Result<Option<Self::Increment>> {
-        let cursor = if start.bookmark == BookmarkMode::Disable {
+        let cursor: Option<Cursor> = if start.bookmark == BookmarkMode::Disable {
             None
         } else {
             start.checkpoint.cursor()?
@@ -100,6 +106,9 @@ impl CursorSource for Follower<'_> {
             return Ok(None);
         };
         table.check_readable()?;
+        if let Some(cursor) = &cursor {
+            self.check_columns(&table, cursor, &start.basis)?;
+        }
         let increment = match cursor {
             _ if self.follows() => self.next_following(&table, cursor, start).await?,
             Some(cursor) => {
@@ -132,7 +141,9 @@ impl CursorSource for Follower<'_> {
         progress.scope = None;
         progress.field_names = files.first().and_then(|file| file.field_names.clone());
         progress.follows = Some(basis.head.checkpointed_by.clone());
-        let cursor = Cursor { table: table.id().to_owned(), version, has_groups: self.follows() };
+        let columns = table.columns()?.into_iter().map(|column| column.name).collect();
+        let cursor =
+            Cursor { table: table.id().to_owned(), version, has_groups: self.follows(), columns };
         progress.manifest.source_checkpoint = start.checkpoint_at(&cursor)?;
         if rebuilds && self.follows() {
             let cursor = serde_json::to_value(cursor).map_err(Error::bug)?;
@@ -153,6 +164,40 @@ impl CursorSource for Follower<'_> {
 impl Follower<'_> {
     fn follows(&self) -> bool {
         self.on_removal == OnUpstreamRemoval::Follow
+    }
+
+    /// Fails if `table` has lost a column that the job needs. A rename or a drop rewrites every row,
+    /// and to follow that would replace the job's values with nulls.
+    fn check_columns(&self, table: &Snapshot, cursor: &Cursor, basis: &Basis) -> Result<()> {
+        let settings = &self.load.loader.settings;
+        let rewrites = self.follows()
+            || (self.on_removal == OnUpstreamRemoval::Rebuild && table.job().is_some());
+        if !rewrites {
+            return Ok(());
+        }
+        let current = table.columns()?;
+        let has_no_source = |schema: &Schema, name: &str| {
+            let own = |name: &str| Some(&schema.column(settings.read.renamed(name))?.name);
+            own(name).is_some() && current.iter().all(|theirs| own(&theirs.name) != own(name))
+        };
+        let is_lost = |name: &&String| {
+            let is_read = settings.shaping.sql.as_ref().is_none_or(|Sql { query, .. }| {
+                query.mentions(settings.read.renamed(name))
+                    || (query.has_wildcard() && has_no_source(&basis.schema, name))
+            });
+            is_read && has_no_source(&basis.source, name)
+        };
+        let Some(lost) = cursor.columns.iter().find(is_lost) else { return Ok(()) };
+        let own = settings.read.renamed(lost);
+        Err(Error::blocked(format!(
+            "the upstream table {} no longer has the column {lost:?}, so job {:?} has stopped. If \
+             it was renamed, set `rename = {{ NEW_NAME = {own:?} }}`. If it was dropped, take it out \
+             of `sql`, or run `lakemark schema {} --drop {}`",
+            self.upstream.name,
+            settings.name,
+            shell_word(&settings.name),
+            shell_word(own)
+        )))
     }
 
     /// As [`Self::next_step`], through whatever the commits did.

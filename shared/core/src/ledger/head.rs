@@ -86,6 +86,14 @@ impl Head {
         }
     }
 
+    /// Puts in force the erasures that another head has left in `file`. Its name starts with that
+    /// head's sequence, and the names of later ones must sort after it.
+    pub(crate) fn keep_erasures(&mut self, file: String) {
+        let theirs = file.split('-').next().and_then(|number| number.parse::<u64>().ok());
+        self.sequence = self.sequence.max(theirs.map_or(0, |sequence| sequence.saturating_add(1)));
+        self.erasures = file;
+    }
+
     /// The sequence of the last plan that is finished.
     pub(crate) fn finished_sequence(&self) -> u64 {
         self.sequence - u64::from(self.plan.is_some())

@@ -17,8 +17,10 @@ use super::{Batch, Entry, Head, JobLedger, Stored, batch::is_default};
 use crate::{
     Error, Result,
     model::{
-        BatchId, DataFile, RowCounts, WorkerId, add_counts, checksum::JsonChecksum,
-        error::optional, lock,
+        BatchId, DataFile, RowCounts, WorkerId, add_counts,
+        checksum::JsonChecksum,
+        error::{optional, shell_word},
+        lock,
     },
     ports::Store,
 };
@@ -293,8 +295,10 @@ impl Manifests {
 
     fn lost_work_file(&self, location: &str, state: &str) -> Error {
         Error::blocked(format!(
-            "{location}, which job {:?} needs, is {state}. Restore the work folder from a backup",
-            self.ledger.job
+            "{location}, which job {:?} needs, is {state}. Restore the work folder from a backup. \
+             Without one, run `lakemark recover {} --force`",
+            self.ledger.job,
+            shell_word(&self.ledger.job)
         ))
     }
 

@@ -285,6 +285,13 @@ impl Maintenance {
         if found.rows.contains_key("") {
             lost.insert(lost_file("", "adopted rows, which have no source"));
         }
+        for (batch, files) in &found.rows {
+            let is_blank = manifests
+                .get(batch.as_str())
+                .is_some_and(|it| it.files.is_empty() && it.replayed.is_empty());
+            let reason = "its manifest was lost, so it is unknown whether the source still has it";
+            lost.extend(files.keys().filter(|_| is_blank).map(|key| lost_file(key, reason)));
+        }
         if self.settings.files().is_some() {
             lost.extend(self.not_reloadable(manifests, found).await?);
         }

@@ -160,6 +160,12 @@ impl Error {
         Cause { code, columns: self.columns.clone() }
     }
 
+    /// Puts the job's name into the advice of a reader, which does not know it.
+    pub(crate) fn of_job(self, name: &str) -> Self {
+        let command = format!("lakemark schema {} ", shell_word(name));
+        Self { message: self.message.replace("lakemark schema JOB ", &command), ..self }
+    }
+
     /// Names what the error is about.
     pub fn about(self, subject: impl fmt::Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }

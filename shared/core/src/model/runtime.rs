@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use chrono::{DateTime, NaiveDateTime, Utc};
 
+use super::WorkerId;
+
 const ID_TIME: &str = "%Y%m%dT%H%M%S%3f";
 
 /// An instant, by whichever machine's clock took it.
@@ -37,6 +39,11 @@ impl Runtime {
 
     pub(crate) fn random(&self) -> u64 {
         self.random.next()
+    }
+
+    /// A name for the owner of a batch.
+    pub(crate) fn new_owner(&self) -> WorkerId {
+        format!("{:012x}", self.random() >> 16).into()
     }
 
     /// A new id. Ids sort by the time at which they were made.

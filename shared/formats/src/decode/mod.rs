@@ -383,7 +383,11 @@ impl<'a> Rows<'a> {
                     "column {:?} may never be null, but a row has no value of its type there",
                     declared.name
                 ),
-                "Correct the file, or declare the column with `nullable = true`",
+                format!(
+                    "Correct the file, or change the type with `lakemark schema JOB --retype {}=TYPE`. \
+                     Unless it is in `primary_key`, you can also declare the column with `nullable = true`",
+                    declared.name
+                ),
             );
             fault.line = self.line_of(row);
             let column = self.schema.column(&declared.name);

@@ -31,7 +31,7 @@ use crate::{
     commit::{Basis, Counted, OpenBatch},
     config::OnDuplicate,
     ledger::{FileOutcome, FileRecord, Hold, Scope},
-    model::{HoldCode, Reached, error::shell_word},
+    model::{HoldCode, Reached},
     ports::{Task, fetch::Pinned},
     shape::Shaper,
     write::Writer,
@@ -268,6 +268,7 @@ impl<'a> Conversion<'a> {
     /// Faults of one file reject it. Any other ends the batch, as does every fault of a file
     /// without a bookmark.
     fn blame(&self, error: Error) -> Result<Fate> {
+        let error = error.of_job(&self.loader.settings.name);
         if self.progress.scope.is_none() {
             return Err(error.about(&self.progress.parts[self.progress.next].location));
         }
@@ -281,10 +282,7 @@ impl<'a> Conversion<'a> {
             }
             _ => return Err(error),
         };
-        // The readers, whose advice this is, do not know the job.
-        let command = format!("lakemark schema {} ", shell_word(&self.loader.settings.name));
-        let reason = error.to_string().replace("lakemark schema JOB ", &command);
-        Ok(Fate::Rejected(Rejection::held(error.cause(code), reason, hold)))
+        Ok(Fate::Rejected(Rejection::held(error.cause(code), error.to_string(), hold)))
     }
 
     fn pinned(&self, part: &Part) -> Pinned {

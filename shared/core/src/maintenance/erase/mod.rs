@@ -41,6 +41,9 @@ pub struct ErasedTable {
     /// As the table names and stores them.
     #[serde(skip)]
     pub(crate) values: Values,
+    /// The same under the names that their columns had, which a follower may still have.
+    #[serde(skip)]
+    pub(crate) by_former_names: Values,
     /// A value may be in the paths of the files that the commit removes.
     #[serde(skip)]
     pub(crate) names_folders: bool,
@@ -214,7 +217,10 @@ impl Maintenance {
 
                 _ => {}
             }
-            for (path, ty) in in_table.into_iter().chain(in_source) {
+            // Rows that were loaded before the config renamed the column have it under the old name.
+            let old_names = settings.read.rename.iter().filter(|(_, to)| same_name(to, name));
+            let earlier = old_names.filter_map(|(from, _)| leaf_type(from, &table));
+            for (path, ty) in in_table.into_iter().chain(in_source).chain(earlier) {
                 let hashed =
                     hash_key.as_ref().map(|key| sign(key, value.as_bytes())).transpose()?;
                 let spellings =
@@ -222,6 +228,10 @@ impl Maintenance {
                 done.values
                     .extend(spellings.into_iter().flatten().map(|text| (path.to_string(), text)));
             }
+        }
+        for (path, value) in &done.values {
+            let former = table.column(path).into_iter().flat_map(|column| &column.former_names);
+            done.by_former_names.extend(former.map(|name| (name.clone(), value.clone())));
         }
         Ok(())
     }

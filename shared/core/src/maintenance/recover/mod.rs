@@ -15,7 +15,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Maintenance, cleanup::maker};
+use super::{Maintenance, Values, cleanup::maker};
 use crate::{
     Deadline, Error, Result,
     ledger::{
@@ -56,6 +56,10 @@ struct Plan {
     rebuilt: Rebuilt,
     /// The data files that the last swap removed.
     removed: Vec<DataFile>,
+    /// The published batches that have no manifest.
+    missing: BTreeSet<BatchId>,
+    /// The last erasure is not among the table's commits, as after a restore.
+    lacks_erasure: bool,
     summary: Recovered,
 }
 
@@ -89,7 +93,7 @@ impl Maintenance {
 
         let is_known =
             |location: &str| maker(location).is_some_and(|(id, _)| found.batches.contains_key(id));
-        if let Some(head) = &head
+        if let Some(head) = head.as_ref().filter(|_| !force)
             && self.committer.disagreement(head, table.as_deref()).await?.is_none()
             && !found.is_damaged
             && listed.iter().all(|file| is_known(&file.location))
@@ -115,11 +119,31 @@ impl Maintenance {
             return Err(Error::conflict("another worker wrote to the ledger meanwhile"));
         }
         self.expose_staged(table.as_deref()).await?;
-        let plan = self.plan(&found, is_trusted, table.as_deref(), force).await?;
+        let mut plan = self.plan(&found, is_trusted, table.as_deref(), force).await?;
+        if !plan.missing.is_empty() {
+            self.write_blank_manifests(&plan.missing).await?;
+            let summary = plan.summary;
+            plan =
+                Plan { summary, ..self.plan(&found, is_trusted, table.as_deref(), force).await? };
+        }
         self.table.expose(&[edit(&[], &plan.removed)]).await?;
         self.ledger.rebuild(found, &plan.rebuilt, &plan.head, deadline).await?;
+        if plan.lacks_erasure {
+            self.erase_again(deadline).await?;
+        }
         warn_on_error("update the catalog", self.registrar.register_table().await);
         Ok(plan.summary)
+    }
+
+    async fn erase_again(&self, deadline: &Deadline) -> Result<()> {
+        let rows = self.erase(&Values::new(), None, false, deadline).await?.rows;
+        if rows > 0 {
+            tracing::warn!(
+                "the table had {rows} row(s) that were erased before, so they are erased again"
+            );
+        }
+        self.purge(deadline).await?.iter().for_each(|left| tracing::warn!("{left}"));
+        Ok(())
     }
 
     async fn check_recoverable(
@@ -317,7 +341,12 @@ impl Maintenance {
             rows: evidence.rows.values().sum::<i64>().unsigned_abs(),
             unknown,
         };
-        Ok(Plan { head, rebuilt, removed, summary })
+        let mut erasures =
+            published.order.iter().filter_map(|id| all[id].manifest.erasure.as_ref());
+        let lacks_erasure = table.is_some()
+            && !head.erasures.is_empty()
+            && !erasures.any(|it| it.file == head.erasures);
+        Ok(Plan { head, rebuilt, removed, missing: published.missing, lacks_erasure, summary })
     }
 
     async fn complete_head(
@@ -334,6 +363,7 @@ impl Maintenance {
             false => written.status.sequence + 2,
         };
         head.sequence = all.values().map(passed).fold(head.sequence, u64::max);
+        head.keep_erasures(self.committer.last_erasures_file().await?);
         head.retyped = head.sequence;
         // No batch that is still under way may be published.
         head.generation = now.timestamp_micros().unsigned_abs();
@@ -341,13 +371,6 @@ impl Maintenance {
             (head.txn, head.partition_by) =
                 (table.txn(&head.app_id()), table.partition_columns().to_vec());
         }
-        // Even that of an erasure which did not finish, since someone has asked for it.
-        let folder = self.committer.erasures_location("");
-        let last = list_all(self.io.store.as_ref(), &folder, None)
-            .await?
-            .into_iter()
-            .rfind(|it| it.location.ends_with(".json"));
-        head.erasures = last.map_or(String::new(), |file| file.location[folder.len()..].to_owned());
         Ok(())
     }
 

@@ -67,7 +67,8 @@ pub(super) fn sentences(
     unknown.extend((!missing.is_empty()).then(|| {
         format!(
             "which files {} batch(es) without a manifest loaded. `lakemark verify {job}` names \
-             them; unload each before the next run, or skip it",
+             them. The next run would load them again, so first take all rows out with `lakemark \
+             reset {job} --force`, or keep the rows and `skip` those files",
             missing.len()
         )
     }));

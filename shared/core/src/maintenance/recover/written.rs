@@ -111,6 +111,22 @@ impl Maintenance {
         Ok(listed)
     }
 
+    /// Stands in for lost manifests, so that the ledger knows those batches and `reset` finds their rows.
+    pub(super) async fn write_blank_manifests(&self, ids: &BTreeSet<BatchId>) -> Result<()> {
+        for id in ids {
+            let blank = inferred_status(
+                (id, &self.runtime.new_owner()),
+                &Manifest::default(),
+                &self.settings,
+            );
+            let status = Batch { kind: BatchKind::Load, writes_table: true, ..blank };
+            let location = self.manifests.manifest_location(id, &status.owner);
+            let manifest = Manifest { status: Some(status), ..Manifest::default() };
+            self.manifests.write_manifest(location, &manifest.into()).await?;
+        }
+        Ok(())
+    }
+
     /// `has` tells the data files that the table knows of. With `force`, a damaged manifest counts
     /// as missing.
     pub(super) async fn read_written(
