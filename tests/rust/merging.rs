@@ -165,39 +165,37 @@ fn each_key_ends_with_its_latest_version() {
 
 #[test]
 fn a_merge_that_outlasts_an_invocation_goes_on_in_the_next() {
+    simulate(async || merge_over_several_invocations(&World::new(1)).await);
+}
+
+pub(crate) async fn merge_over_several_invocations(world: &World) {
     const READ: Duration = Duration::from_secs(10);
-    simulate(async || {
-        let world = World::new(1);
-        let feed = Feed::new(&world, "target_file_size = \"1KB\"", small_groups());
-        for first in (0..12).step_by(2) {
-            feed.put(
-                &format!("{first:02}.csv"),
-                (first..first + 2).map(|id| ("north", id, 1, false)),
-            );
-            feed.settle().await;
-        }
-        feed.put("changes.csv", (0..24).map(|id| ("north", id, 2, id % 2 == 0)));
+    let feed = Feed::new(world, "target_file_size = \"1KB\"", small_groups());
+    for first in (0..12).step_by(2) {
+        feed.put(&format!("{first:02}.csv"), (first..first + 2).map(|id| ("north", id, 1, false)));
+        feed.settle().await;
+    }
+    feed.put("changes.csv", (0..24).map(|id| ("north", id, 2, id % 2 == 0)));
 
-        let mut invocations = 0;
-        let shown = async || feed.job(world.link()).show(100).await.unwrap().rows;
-        while shown().await.iter().all(|row| row.get().contains("\"version\":1")) {
-            invocations += 1;
-            assert!(invocations <= 80, "invocations do not keep what earlier ones merged");
-            let job = feed.job(Link { slow_read: Some((".parquet", READ)), ..world.link() });
-            let deadline = Deadline::new(Some(world.now() + READ / 2));
-            if invocations == 1 {
-                job.request(Request::default()).await.unwrap();
-            }
-            for work in job.tick(&deadline).await.unwrap().next {
-                job.work(work, &deadline).await.unwrap();
-            }
+    let mut invocations = 0;
+    let shown = async || feed.job(world.link()).show(100).await.unwrap().rows;
+    while shown().await.iter().all(|row| row.get().contains("\"version\":1")) {
+        invocations += 1;
+        assert!(invocations <= 80, "invocations do not keep what earlier ones merged");
+        let job = feed.job(Link { slow_read: Some((".parquet", READ)), ..world.link() });
+        let deadline = Deadline::new(Some(world.now() + READ / 2));
+        if invocations == 1 {
+            job.request(Request::default()).await.unwrap();
         }
+        for work in job.tick(&deadline).await.unwrap().next {
+            job.work(work, &deadline).await.unwrap();
+        }
+    }
 
-        assert!(invocations >= 6, "{invocations}");
-        assert_eq!(shown().await.len(), 12, "the file is not in one commit");
-        let expected = (1..24).step_by(2).map(|id| (("north".to_owned(), id), 2));
-        assert_eq!(feed.settle().await, Vec::from_iter(expected));
-    });
+    assert!(invocations >= 6, "{invocations}");
+    assert_eq!(shown().await.len(), 12, "the file is not in one commit");
+    let expected = (1..24).step_by(2).map(|id| (("north".to_owned(), id), 2));
+    assert_eq!(feed.settle().await, Vec::from_iter(expected));
 }
 
 #[test]

@@ -54,6 +54,8 @@ fn stored_json_keeps_its_names_and_types() {
             match seed {
                 0 => use_the_rest(&world).await,
                 81 => following::save_a_rebuild(&world).await,
+                92 => widening::widen_over_several_invocations(&world).await,
+                102 => merging::merge_over_several_invocations(&world).await,
                 100 => {
                     _ = long_reads::overwrite_from_a_long_listing(
                         &world,

@@ -156,31 +156,32 @@ fn every_row_is_there_once_with_its_own_values() {
 
 #[test]
 fn a_rewrite_that_outlasts_an_invocation_goes_on_in_the_next() {
+    simulate(async || widen_over_several_invocations(&World::new(1)).await);
+}
+
+pub(crate) async fn widen_over_several_invocations(world: &World) {
     const READ: Duration = Duration::from_secs(10);
-    simulate(async || {
-        let world = World::new(1);
-        let feed = Feed { world: world.clone(), layout: "", tuning: Tuning::default() };
-        let no_deadline = Deadline::new(None);
-        for id in 0..6 {
-            world.put(&format!("{id}.csv"), &format!("id,amount,at\n{id},7,2026-10-17\n"));
-            feed.job(world.link()).run(Request::default(), &no_deadline).await.unwrap();
-        }
-        world.put("6.csv", "id,amount,at\n6,0.5,2026-10-17\n");
+    let feed = Feed { world: world.clone(), layout: "", tuning: Tuning::default() };
+    let no_deadline = Deadline::new(None);
+    for id in 0..6 {
+        world.put(&format!("{id}.csv"), &format!("id,amount,at\n{id},7,2026-10-17\n"));
+        feed.job(world.link()).run(Request::default(), &no_deadline).await.unwrap();
+    }
+    world.put("6.csv", "id,amount,at\n6,0.5,2026-10-17\n");
 
-        let mut invocations = 0;
-        while feed.job(world.link()).show(10).await.unwrap().rows.len() < 7 {
-            invocations += 1;
-            assert!(invocations <= 5, "invocations do not keep what earlier ones rewrote");
-            let job = feed.job(Link { slow_read: Some((".parquet", READ)), ..world.link() });
-            let deadline = Deadline::new(Some(world.now() + READ * 3 / 2));
-            for work in job.tick(&deadline).await.unwrap().next {
-                job.work(work, &deadline).await.unwrap();
-            }
+    let mut invocations = 0;
+    while feed.job(world.link()).show(10).await.unwrap().rows.len() < 7 {
+        invocations += 1;
+        assert!(invocations <= 5, "invocations do not keep what earlier ones rewrote");
+        let job = feed.job(Link { slow_read: Some((".parquet", READ)), ..world.link() });
+        let deadline = Deadline::new(Some(world.now() + READ * 3 / 2));
+        for work in job.tick(&deadline).await.unwrap().next {
+            job.work(work, &deadline).await.unwrap();
         }
+    }
 
-        assert!(invocations >= 3);
-        let rows = feed.settle().await.unwrap().unwrap();
-        let amounts: Vec<_> = rows.iter().map(|(_, [amount, _])| amount.as_str()).collect();
-        assert_eq!(amounts, ["7", "7", "7", "7", "7", "7", "0.5"]);
-    });
+    assert!(invocations >= 3);
+    let rows = feed.settle().await.unwrap().unwrap();
+    let amounts: Vec<_> = rows.iter().map(|(_, [amount, _])| amount.as_str()).collect();
+    assert_eq!(amounts, ["7", "7", "7", "7", "7", "7", "0.5"]);
 }

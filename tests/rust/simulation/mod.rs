@@ -14,7 +14,7 @@ mod worker;
 use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use futures::future::{OptionFuture, try_join_all};
-use lakemark_core::{Deadline, Job, Outcome, Request};
+use lakemark_core::{Alteration, ColumnChange, Deadline, Job, Outcome, Request};
 use operator::Operation;
 use scenario::{Home, Scenario};
 use tokio::time::sleep;
@@ -79,7 +79,7 @@ async fn play_as(world: &World, Variant { iceberg, operation }: Variant) -> Resu
         come_to_rest(&job).await?;
     }
     if let Some(config) = &scenario.follower {
-        come_to_rest(&start(config)).await.map_err(|fault| format!("downstream: {fault}"))?;
+        rest_following(&start(config)).await.map_err(|fault| format!("downstream: {fault}"))?;
     }
 
     let mut unloaded = Vec::new();
@@ -88,6 +88,17 @@ async fn play_as(world: &World, Variant { iceberg, operation }: Variant) -> Resu
         unloaded.extend((explanation.state == "unloaded").then_some(path));
     }
     world.with(|state| check_end(state, &scenario, &unloaded, &foreign.unwrap_or_default()))
+}
+
+/// A follower stops if its upstream table has lost a column, until someone does as it advises.
+async fn rest_following(job: &Job) -> Result<(), String> {
+    loop {
+        let Err(fault) = come_to_rest(job).await else { return Ok(()) };
+        let advised = fault.split_once(" --drop ").and_then(|(_, rest)| rest.split_once('`'));
+        let Some((column, _)) = advised else { return Err(fault) };
+        let change = ColumnChange { path: column.to_owned(), alteration: Alteration::Drop };
+        job.alter(&[change], false, &Deadline::new(None)).await.map_err(|it| it.to_string())?;
+    }
 }
 
 /// Has a worker that meets no faults finish what the others left, and verify the result.

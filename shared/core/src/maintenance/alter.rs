@@ -71,7 +71,7 @@ impl Maintenance {
                 "a derived table has the columns and types of its query. Change or cast the column there",
             ));
         }
-        let head = self.ledger.head().await?.value;
+        let head = self.head_for_names(dry_run, deadline).await?;
         let schema = Arc::new(self.committer.current_schema().await?.schema);
         let source = self.committer.source_schema(&schema).await?;
         let renames: Vec<_> = changes
@@ -136,6 +136,16 @@ impl Maintenance {
             held: held.into_iter().map(|held| held.file).collect(),
             ..done
         })
+    }
+
+    /// The head, for a command that names columns. A rename that has reached the table and not yet the
+    /// ledger would hide the old name, so its commit is finished first.
+    pub(super) async fn head_for_names(&self, dry_run: bool, deadline: &Deadline) -> Result<Head> {
+        let head = self.ledger.head().await?.value;
+        if dry_run || head.plan.is_none() {
+            return Ok(head);
+        }
+        Ok(self.committer.finished_head(&self.runtime.new_id(), deadline).await?.value)
     }
 
     async fn alter_table(

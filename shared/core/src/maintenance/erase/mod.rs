@@ -89,7 +89,7 @@ impl Maintenance {
         dry_run: bool,
         deadline: &Deadline,
     ) -> Result<ErasedTable> {
-        let head = self.ledger.head().await?.value;
+        let head = self.head_for_names(dry_run, deadline).await?;
         let table = self.committer.checked_table(&head).await?.unwrap_or_default();
         if let Some(name) = table.other_ref() {
             return Err(Error::blocked(format!(

@@ -223,6 +223,37 @@ impl Log {
         Ok(read.map_err(|cause| damaged(location, cause)))
     }
 
+    /// One that is there already stays, unless this one `replaces` it.
+    async fn write_checkpoint(
+        &self,
+        snapshot: Arc<Snapshot>,
+        expiry: Time,
+        compute: &Compute,
+        replaces: bool,
+    ) -> Result<()> {
+        let mut snapshot = self.own(snapshot);
+        snapshot.delta.tombstones.retain(|_, remove| {
+            remove.deletion_timestamp.unwrap_or(0) >= expiry.timestamp_millis()
+        });
+        snapshot.delta.checkpoint = Some(snapshot.version);
+        snapshot.delta.has_bad_checkpoint = false;
+        let snapshot = self.keep(snapshot);
+
+        let version = snapshot.version;
+        let (bytes, size) = compute.run(move || checkpoint::write(&snapshot)).await?;
+        let location = self.entry(version, ".checkpoint.parquet");
+        let creation = match replaces {
+            true => self.store.put(&location, bytes).await.map(|()| Creation::Created)?,
+            false => self.store.create(&location, bytes).await?,
+        };
+        if creation == Creation::Created {
+            let hint = Hint { version, size: Some(size as u64) };
+            let hint = serde_json::to_vec(&hint).map_err(Error::bug)?;
+            self.store.put(&self.hint_location(), hint.into()).await?;
+        }
+        Ok(())
+    }
+
     /// The commits from `first` to `last`, in order. They are read by name, since a listing is no
     /// snapshot.
     fn commits(
@@ -317,38 +348,25 @@ impl Table for Log {
         expiry: Time,
         compute: &Compute,
     ) -> Result<()> {
-        let mut snapshot = self.own(snapshot);
-        snapshot.delta.tombstones.retain(|_, remove| {
-            remove.deletion_timestamp.unwrap_or(0) >= expiry.timestamp_millis()
-        });
-        snapshot.delta.checkpoint = Some(snapshot.version);
-        snapshot.delta.has_bad_checkpoint = false;
-        let snapshot = self.keep(snapshot);
-
-        let version = snapshot.version;
-        let (bytes, size) = compute.run(move || checkpoint::write(&snapshot)).await?;
-        if self.store.create(&self.entry(version, ".checkpoint.parquet"), bytes).await?
-            == Creation::Created
-        {
-            let hint = Hint { version, size: Some(size as u64) };
-            let hint = serde_json::to_vec(&hint).map_err(Error::bug)?;
-            self.store.put(&self.hint_location(), hint.into()).await?;
-        }
-        Ok(())
+        self.write_checkpoint(snapshot, expiry, compute, false).await
     }
 
     /// The entries from `first` on stay for followers, although readers start from a later checkpoint.
     async fn before_erasure(&self, first: u64, compute: &Compute) -> Result<Vec<String>> {
         let Some(latest) = self.latest().await? else { return Ok(Vec::new()) };
         let version = latest.version;
-        // One that is damaged would keep this one from being written. The log was read without it.
-        let own = self.entry(version, ".checkpoint.parquet");
-        if let Some(file) = self.store.stat(&own).await?
-            && self.checkpoint_at(version, &[file], &Hint::default()).await?.is_err()
-        {
-            self.store.delete(&[own]).await?;
-        }
-        self.checkpoint(latest, Time::MAX_UTC, compute).await?;
+        let read = async |parts: &[Object]| {
+            let read = optional(self.checkpoint_at(version, parts, &Hint::default()).await)?;
+            read.ok_or_else(|| Error::conflict("a later erasure has deleted this checkpoint"))
+        };
+        // A damaged one is replaced in one step. If it were deleted first, a stalled worker could
+        // delete the sound one that another has written, after the entries before it have gone.
+        let found = self.store.stat(&self.entry(version, ".checkpoint.parquet")).await?;
+        let is_damaged = match found {
+            Some(file) => read(&[file]).await?.is_err(),
+            None => false,
+        };
+        self.write_checkpoint(latest, Time::MAX_UTC, compute, is_damaged).await?;
         let objects = list_all(self.store.as_ref(), &self.folder, Some(&self.entry(0, ""))).await?;
         let earlier = objects.iter().map(|object| object.location.clone());
         let earlier =
@@ -356,7 +374,7 @@ impl Table for Log {
 
         // Whoever wrote the checkpoint, everything now rests on it.
         let parts = self.sort_out(objects).checkpoints.remove(&version).unwrap_or_default();
-        self.checkpoint_at(version, &parts, &Hint::default()).await?.map(|_| earlier)
+        read(&parts).await?.map(|_| earlier)
     }
 
     async fn expired(&self, expiry: Time) -> Result<Vec<String>> {
