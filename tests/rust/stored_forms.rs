@@ -70,8 +70,8 @@ fn stored_json_keeps_its_names_and_types() {
                 111 => _ = families::idle_requests(&world, 1).await,
                 117.. => _ = simulation::play_in(&world).await.unwrap(),
                 112.. => capture::play_in(&world).await.unwrap(),
-                102.. => merging::play_in(&world).await.unwrap(),
-                92.. => widening::play_in(&world).await.unwrap(),
+                103.. => merging::play_in(&world).await.unwrap(),
+                93.. => widening::play_in(&world).await.unwrap(),
                 82.. => chain::play_in(&world).await.unwrap(),
                 _ => _ = simulation::play_in(&world).await.unwrap(),
             }
